@@ -1,0 +1,1 @@
+"""Input checks, mergeable sums and rows, solvers, calibration and correction: torch only."""

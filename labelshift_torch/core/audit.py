@@ -1,0 +1,101 @@
+"""Notice bad rows on the device as they pass, and report them later in one host sync."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .numerics import result_dtype
+
+SUM_TOLERANCE = 0.05  # probabilities saved in bfloat16, or with two decimals, are off by this
+GLANCE = 64  # one row of real logits clears them all, so a few of each piece are enough
+
+NOT_FINITE, NOT_PROBABILITY, BAD_LABEL, REAL_LOGITS, LOWEST, MINUS_HIGHEST = range(6)
+
+
+def _like_probabilities(table: Tensor, tolerance: float) -> Tensor:
+    if table.shape[1] == 1:
+        return (table[:, 0] >= 0) & (table[:, 0] <= 1)
+    return (table.amin(1) >= 0) & ((table.sum(1) - 1).abs() <= tolerance)
+
+
+class Audit:
+    """The first row of each kind of fault. Every mark is a minimum, so audits merge."""
+
+    def __init__(self, inputs: str, device: torch.device) -> None:
+        self.inputs = inputs
+        self.rows = 0
+        self.marks = torch.full((6,), math.inf, dtype=result_dtype(device), device=device)
+
+    def _lower(self, mark: int, value: Tensor) -> None:
+        self.marks[mark].clamp_(max=value)
+
+    def _mark_first(self, mark: int, found: Tensor, mask: Tensor | None) -> None:
+        any_found, first = (found if mask is None else found & mask).max(0)
+        self._lower(mark, torch.where(any_found, (first + self.rows).to(self.marks), math.inf))
+
+    def labels(self, labels: Tensor, num_classes: int, mask: Tensor | None = None) -> Tensor:
+        """Labels as indices, with `num_classes` for a masked or bad one. Call before `scores`."""
+        whole = labels.long()
+        good = (whole >= 0) & (whole < num_classes)
+        if labels.is_floating_point():
+            good &= whole == labels
+        self._mark_first(BAD_LABEL, ~good, mask)
+        return torch.where(good if mask is None else good & mask, whole, num_classes)
+
+    def scores(
+        self, table: Tensor, mask: Tensor | None = None, probe: Tensor | None = None
+    ) -> None:
+        """Check rows as given. `probe`, a column of their softmax, saves reading them again."""
+        if probe is None:
+            probe = (table if self.inputs == "logits" else table.abs()).amax(1)
+            if self.inputs == "logits" and table.shape[1] == 1:
+                probe = probe.sigmoid()
+        self._mark_first(NOT_FINITE, ~probe.isfinite(), mask)
+        if self.inputs == "probabilities":
+            self._mark_first(NOT_PROBABILITY, ~_like_probabilities(table, SUM_TOLERANCE), mask)
+        elif self.inputs == "logits":
+            self._glance(table, mask)
+        self.rows += len(table)
+
+    def _glance(self, table: Tensor, mask: Tensor | None) -> None:
+        if mask is None and table.shape[1] > 1:
+            table = table[:GLANCE]
+        self._mark_first(REAL_LOGITS, ~_like_probabilities(table, SUM_TOLERANCE / 2), mask)
+        # The spread tells one column of probabilities from an untrained model's small logits.
+        low, high = table.amin(1), table.amax(1)
+        if table.shape[1] > 1:
+            low, high = torch.zeros_like(low), torch.ones_like(high)
+        for mark, values in ((LOWEST, low), (MINUS_HIGHEST, -high)):
+            self._lower(mark, (values if mask is None else values.where(mask, math.inf)).min())
+
+    def merge(self, rows: int, marks: Tensor) -> None:
+        """Append another audit's rows."""
+        marks = marks.to(self.marks.device, copy=True)
+        marks[:LOWEST] += self.rows
+        self.marks = torch.minimum(self.marks, marks)
+        self.rows += rows
+
+    def raise_faults(self, name: str, num_classes: int = 0, labels_name: str = "") -> None:
+        marks = self.marks.tolist()
+        if marks[BAD_LABEL] < math.inf:
+            raise ValueError(
+                f"row {marks[BAD_LABEL]:.0f} of {labels_name or name} is not a class index: "
+                f"labels must be whole numbers from 0 to {num_classes - 1}"
+            )
+        if marks[NOT_FINITE] < math.inf:
+            raise ValueError(
+                f"row {marks[NOT_FINITE]:.0f} of {name} holds NaN or infinity. "
+                "Drop that row, or mend the model or input that produced it."
+            )
+        if marks[NOT_PROBABILITY] < math.inf:
+            raise ValueError(
+                f'inputs="probabilities", but row {marks[NOT_PROBABILITY]:.0f} of {name} is '
+                'negative or does not sum to 1. Pass inputs="logits" for logits or '
+                "log-probabilities."
+            )
+        if marks[REAL_LOGITS] == math.inf and -marks[MINUS_HIGHEST] - marks[LOWEST] > 0.5:
+            raise ValueError(
+                f'inputs="logits", but the rows of {name} are probabilities. '
+                'Pass inputs="probabilities", or give their logarithms.'
+            )

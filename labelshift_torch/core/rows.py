@@ -1,0 +1,153 @@
+"""Rows of scores in bounded memory, for the methods that need more than sums."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .inputs import IMPOSSIBLE
+
+DENSE_CLASSES = 256  # past this, a row keeps only its top scores
+TOP_SCORES = 32
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A matrix [n, K] of log-probabilities (or features), whole or cut to each row's top scores.
+
+    When cut, `classes` [n, m] names the first m columns of `values` [n, m + 1], and the last column
+    is the one level that all other classes share. That is again a classifier's output, the same on
+    source and target, so label shift still holds for it. A *table* is any tensor in this layout.
+    """
+
+    values: Tensor
+    num_classes: int
+    classes: Tensor | None = None
+    labels: Tensor | None = None
+
+    @classmethod
+    def of(cls, log_probs: Tensor, top: int | None, labels: Tensor | None = None) -> "Rows":
+        width = log_probs.shape[1]
+        if top is None or top >= width - 1:
+            return cls(log_probs, width, None, labels)
+        best, classes = log_probs.topk(top, sorted=False)
+        rest = log_probs.scatter(1, classes, -math.inf).logsumexp(1, keepdim=True)
+        level = (rest - math.log(width - top)).clamp(min=IMPOSSIBLE)
+        return cls(torch.cat([best, level], 1), width, classes.int(), labels)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: Tensor | slice) -> "Rows":
+        return replace(
+            self,
+            values=self.values[index],
+            classes=None if self.classes is None else self.classes[index],
+            labels=None if self.labels is None else self.labels[index],
+        )
+
+    @property
+    def top(self) -> int | None:
+        return None if self.classes is None else self.classes.shape[1]
+
+    @cached_property
+    def _flat_classes(self) -> Tensor:
+        assert self.classes is not None
+        return self.classes.reshape(-1)
+
+    def dense(self, table: Tensor | None = None) -> Tensor:
+        """A table (by default the values) as [n, K]."""
+        table = self.values if table is None else table
+        if self.classes is None:
+            return table
+        level = table[:, -1:].expand(-1, self.num_classes)
+        return level.scatter(1, self.classes.long(), table[:, :-1])
+
+    def spread(self, vector: Tensor) -> Tensor:
+        """`vector` [K] laid out like a table; the last column sums the classes that it stands for."""
+        if self.classes is None:
+            return vector
+        listed = vector.index_select(0, self._flat_classes).view(self.classes.shape)
+        return torch.cat([listed, vector.sum() - listed.sum(1, keepdim=True)], 1)
+
+    def times(self, table: Tensor, vector: Tensor) -> Tensor:
+        """The matrix that `table` stands for, times `vector` [K]: [n]."""
+        if self.classes is None:
+            return table @ vector
+        return torch.linalg.vecdot(table, self.spread(vector))
+
+    def column_sums(self, table: Tensor, weights: Tensor) -> Tensor:
+        """`weights` [n] times the matrix that `table` stands for: [K]."""
+        if self.classes is None:
+            return weights @ table
+        excess = (table[:, :-1] - table[:, -1:]).mul_(weights[:, None])
+        sums = (weights @ table[:, -1]).repeat(self.num_classes)
+        return sums.index_add_(0, self._flat_classes, excess.view(-1))
+
+    def at_labels(self, table: Tensor) -> Tensor:
+        """Each row's entry for its own label: [n]."""
+        assert self.labels is not None
+        column = self.labels
+        if self.classes is not None:
+            listed, column = (self.classes == self.labels[:, None]).max(1)
+            column = column.where(listed, self.classes.shape[1])
+        return table.gather(1, column[:, None])[:, 0]
+
+
+def _joined(parts: list[Rows]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+
+    def join(name: str) -> Tensor | None:
+        columns = [getattr(part, name) for part in parts]
+        return None if columns[0] is None else torch.cat(columns)
+
+    values = torch.cat([part.values for part in parts])
+    return Rows(values, parts[0].num_classes, join("classes"), join("labels"))
+
+
+class RowSample:
+    """Every row up to `capacity`, and past it a uniform sample: the rows with the lowest keys."""
+
+    def __init__(self, capacity: int, seed: int) -> None:
+        self.capacity = capacity
+        self.seed = seed
+        self.seen = 0
+        self._held = 0
+        self._parts: list[Rows] = []
+        self._keys: list[Tensor] = []
+
+    def add(self, rows: Rows, mask: Tensor | None) -> None:
+        device = rows.values.device
+        generator = torch.Generator(device).manual_seed(hash((self.seed, self.seen)) % 2**32)
+        keys = torch.rand(len(rows), generator=generator, device=device)
+        self.add_keyed(rows, keys if mask is None else keys.where(mask, math.inf), len(rows))
+
+    def add_keyed(self, rows: Rows, keys: Tensor, seen: int) -> None:
+        self._parts.append(rows)
+        self._keys.append(keys)
+        self._held += len(rows)
+        self.seen += seen
+        if self._held > 1.5 * self.capacity:
+            self.keyed()
+
+    def keyed(self) -> tuple[Rows, Tensor] | None:
+        """The sample and its keys, masked rows still among them. No host synchronisation."""
+        if not self._parts:
+            return None
+        rows, keys = _joined(self._parts), torch.cat(self._keys)
+        self._parts = []
+        if len(rows) > self.capacity:
+            keys, kept = keys.topk(self.capacity, largest=False, sorted=False)
+            rows = rows[kept]
+        self._parts, self._keys, self._held = [rows], [keys], len(rows)
+        return rows, keys
+
+    def rows(self) -> Rows | None:
+        keyed = self.keyed()
+        if keyed is None:
+            return None
+        rows, counted = keyed[0], keyed[1].isfinite()
+        return rows if counted.all() else rows[counted]

@@ -1,0 +1,1 @@
+"""What users call: collect statistics, estimate from them, and hold the result."""

@@ -1,0 +1,64 @@
+"""Estimate from arrays that are already in memory."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..core.inputs import Array, as_table, as_tensor
+from ..estimators.base import Estimator
+from .result import Estimate
+from .statistics import ShiftStatistics
+
+
+def estimate(
+    val_logits: Array,
+    val_labels: Array,
+    target_logits: Array,
+    method: str | Estimator = "auto",
+    train_prior: Array | None = None,
+    inputs: str = "logits",
+    seed: int = 0,
+    *,
+    class_names: Sequence[str] | None = None,
+    labelled_target: tuple[Array, Array] | None = None,
+) -> Estimate:
+    """Estimate the target's class mix and the weights β from a classifier's outputs.
+
+    Args:
+        val_logits: [n, K] outputs on held-out source rows, or [n] for two classes.
+        val_labels: [n] their class indices.
+        target_logits: [m, K] outputs on the unlabelled target rows.
+        method: a method's name, or an estimator object with its own settings.
+        train_prior: [K] the training mix (shares or counts), if it is not the validation mix.
+        inputs: "logits", "probabilities", or "features" ([n, D], for the matching methods).
+        seed: fixes every random choice.
+        class_names: [K] names for the report and plots.
+        labelled_target: (outputs, labels) of further, randomly drawn target rows.
+
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]]
+    >>> estimate(val, [0, 1], val + val[:1] * 2, method="bbse").target_prior
+    tensor([0.7500, 0.2500], dtype=torch.float64)
+    """
+    given = [part for part in (val_logits, target_logits) if isinstance(part, Tensor)]
+    source = as_table(val_logits, "val_logits", given[0].device if given else None)
+    classes = max(2, source.shape[1])
+    if inputs == "features":
+        classes = _classes_of_features(val_labels, train_prior, class_names)
+    statistics = ShiftStatistics(classes, method, inputs, keep_rows=True, seed=seed)
+    statistics.names.update(source="val_logits", target="target_logits")
+    statistics.label_names.update(source="val_labels")
+    statistics.update_source(source, val_labels)
+    statistics.update_target(target_logits)
+    if labelled_target is not None:
+        statistics.update_labelled_target(*labelled_target)
+    return statistics.estimate(train_prior=train_prior, class_names=class_names)
+
+
+def _classes_of_features(
+    labels: Array, train_prior: Array | None, class_names: Sequence[str] | None
+) -> int:
+    for listing in (train_prior, class_names):
+        if listing is not None:
+            return len(listing)
+    values = as_tensor(labels, "val_labels").float().nan_to_num(0, 0, 0)
+    return max(2, int(values.max()) + 1) if values.numel() else 2

@@ -1,0 +1,266 @@
+"""Fold batches into sums and row samples, in pieces of the size that the device likes."""
+
+from dataclasses import dataclass, replace
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from ..core.audit import Audit
+from ..core.inputs import both_columns, normalised_logs
+from ..core.numerics import at_least_float32, piece_rows, plain_torch, working_device
+from ..core.rows import DENSE_CLASSES, TOP_SCORES, Rows, RowSample
+from ..core.storage import State
+from ..core.sums import Sums
+from ..estimators.base import COVARIANCE_CLASSES, Estimator
+
+SIDES = ("source", "target", "labelled target")
+MAX_CLASSES = 1_000_000
+MAX_WAITING = 256  # batches; each costs host memory however small it is
+# How many numbers of each side's rows are kept: for a method that estimates from rows, and for the
+# side sample of one that does not.
+ALL_VALUES, SAMPLE_VALUES = 2**25 + 2**22, 2**21
+SAMPLE_ROWS = 50_000
+
+Batch = tuple[Tensor, Tensor | None, Tensor | None]  # scores, labels, mask
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to collect."""
+
+    num_classes: int
+    inputs: str
+    soft: bool
+    hard: bool
+    rows: str  # "all", "sample" or "none"
+    top: int | None
+    seed: int
+
+    @classmethod
+    def for_estimator(
+        cls, estimator: Estimator, classes: int, inputs: str, keep_rows: bool, hard: bool, seed: int
+    ) -> "Plan":
+        if not isinstance(classes, Integral) or not 2 <= classes <= MAX_CLASSES:
+            raise ValueError(
+                f"the number of classes must be a whole number from 2 to {MAX_CLASSES:,}; "
+                f"got {classes!r}"
+            )
+        from_sums, scores = estimator.needs in ("soft", "hard"), inputs != "features"
+        cut = scores and classes > DENSE_CLASSES
+        plan = cls(
+            int(classes),
+            inputs,
+            soft=scores and (from_sums or classes <= COVARIANCE_CLASSES),
+            hard=scores and (hard or estimator.needs == "hard"),
+            rows="all" if not from_sums else "sample" if keep_rows else "none",
+            top=getattr(estimator, "top_scores", TOP_SCORES) if cut else None,
+            seed=int(seed),
+        )
+        plan.check_serves(estimator)
+        return plan
+
+    def check_serves(self, estimator: Estimator) -> None:
+        name, limit = estimator.name, estimator.max_classes
+        if limit is not None and self.num_classes > limit:
+            raise ValueError(
+                f"method {name!r} holds a classes × classes matrix and takes at most {limit:,} "
+                f"classes; got {self.num_classes:,}. Use method='auto' or 'mlls'."
+            )
+        if self.inputs == "features" and estimator.needs != "features":
+            raise ValueError(
+                f'method {name!r} needs class scores, but inputs="features". '
+                "Use method='mmd', 'adversarial' or 'classifier'."
+            )
+        if not {"soft": self.soft, "hard": self.hard}.get(estimator.needs, self.rows == "all"):
+            raise ValueError(
+                f"these statistics did not collect what {name!r} needs. "
+                f"Create them as ShiftStatistics(..., method={name!r})."
+            )
+
+    def collects_like(self, other: "Plan") -> bool:
+        return self == replace(other, seed=self.seed)
+
+    def capacity(self, width: int) -> int:
+        if self.rows == "all":
+            return ALL_VALUES // min(width, 100)
+        return min(SAMPLE_ROWS, SAMPLE_VALUES // width)
+
+
+class Collector:
+    """The state behind `ShiftStatistics`. Small batches wait until they fill a piece."""
+
+    @plain_torch()
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.plan, self.device = plan, device
+        self.working_device = device = working_device(device)
+        self.width: int | None = None if plan.inputs == "features" else plan.num_classes
+        kinds = [kind for kind in ("soft", "hard") if getattr(plan, kind)]
+        self.sums = {kind: Sums.zeros(plan.num_classes, device) for kind in kinds}
+        self._counts = torch.zeros(
+            len(SIDES), plan.num_classes + 1, dtype=torch.long, device=device
+        )
+        self._audits = {side: Audit(plan.inputs, device) for side in SIDES}
+        self._samples: dict[str, RowSample] = {}
+        self._waiting: dict[str, list[Batch]] = {side: [] for side in SIDES}
+        self._waiting_rows = dict.fromkeys(SIDES, 0)
+        self._sums_are_lent = False
+
+    def check_width(self, width: int, name: str) -> None:
+        self.width = self.width or width
+        binary = self.plan.inputs != "features" and self.width == 2
+        if width != self.width and not (binary and width == 1):
+            unit = "features" if self.plan.inputs == "features" else "classes"
+            raise ValueError(
+                f"{name} must have one column for each of the {self.width} {unit}; got {width}"
+            )
+
+    def add(self, side: str, table: Tensor, labels: Tensor | None, mask: Tensor | None) -> None:
+        size, waiting = piece_rows(table.shape[1], self.working_device), self._waiting[side]
+        batch = (table, labels, mask)
+        if 2 * len(table) > size or (waiting and _form(waiting[0]) != _form(batch)):
+            self._flush(side)
+        if 2 * len(table) > size:
+            return self._fold(side, batch)
+        # Copied, since the caller may reuse its memory.
+        waiting.append((table.clone(), _copy(labels), _copy(mask)))
+        self._waiting_rows[side] += len(table)
+        if self._waiting_rows[side] >= size or len(waiting) >= MAX_WAITING:
+            self._flush(side)
+
+    def _flush(self, *sides: str) -> None:
+        for side in sides:
+            if waiting := self._waiting[side]:
+                table, labels, mask = (
+                    parts[0] if parts[0] is None or len(parts) == 1 else torch.cat(parts)
+                    for parts in zip(*waiting, strict=True)
+                )
+                waiting.clear()
+                self._waiting_rows[side] = 0
+                self._fold(side, (table, labels, mask))
+
+    @plain_torch()
+    def _fold(self, side: str, batch: Batch) -> None:
+        self._own_sums()
+        table, labels, mask = (None if p is None else p.to(self.working_device) for p in batch)
+        assert table is not None
+        plan, audit, counts = self.plan, self._audits[side], self._counts[SIDES.index(side)]
+        if labels is not None:
+            labels = audit.labels(labels, plan.num_classes, mask)
+            counts.index_add_(0, labels, torch.ones_like(labels))
+        else:
+            counts[0] += len(table) if mask is None else mask.sum()
+        size, probes = piece_rows(table.shape[1], self.working_device), []
+        for start in range(0, len(table), size):
+            piece = slice(start, start + size)
+            probes.append(
+                self._fold_piece(side, table[piece], _cut(labels, piece), _cut(mask, piece))
+            )
+        audit.scores(table, mask, torch.cat(probes))
+
+    def _fold_piece(
+        self, side: str, table: Tensor, labels: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
+        """Returns a number for each row that is finite if the row is."""
+        plan = self.plan
+        scores = both_columns(at_least_float32(table), plan.inputs)
+        if plan.inputs == "features":
+            rows = Rows(scores.to(torch.float32, copy=True), plan.num_classes, None, labels)
+            self._sample(side, rows).add(rows, mask)
+            return rows.values.abs().amax(1)
+        if plan.rows != "none":
+            log_probs = normalised_logs(scores, plan.inputs)
+            rows = Rows.of(log_probs.float(), plan.top, labels)
+            self._sample(side, rows).add(rows, mask)
+            if not self.sums or side == "labelled target":
+                return log_probs[:, 0].clone()
+        vectors = scores.softmax(1) if plan.inputs == "logits" else scores / scores.sum(1, True)
+        for kind, sums in self.sums.items():
+            counted = vectors
+            if kind == "hard":
+                counted = torch.zeros_like(vectors).scatter_(1, scores.max(1, True).indices, 1.0)
+            if labels is None:
+                sums.add_target(counted, mask)
+            else:
+                sums.add_source(counted, labels)
+        return vectors[:, 0].clone() if plan.inputs == "logits" else scores.sum(1)
+
+    def _sample(self, side: str, rows: Rows) -> RowSample:
+        if side not in self._samples:
+            seed = len(SIDES) * self.plan.seed + SIDES.index(side)
+            self._samples[side] = RowSample(self.plan.capacity(rows.values.shape[1]), seed)
+        return self._samples[side]
+
+    def _own_sums(self) -> None:
+        """An estimate shares the sums until they are next written to."""
+        if self._sums_are_lent:
+            self.sums = {kind: sums.copy() for kind, sums in self.sums.items()}
+            self._sums_are_lent = False
+
+    def counts(self, side: str) -> Tensor:
+        """Rows of each class [K]; unlabelled rows all count in the first."""
+        self._flush(side)
+        return self._counts[SIDES.index(side), :-1]
+
+    def audit(self, side: str) -> Audit:
+        self._flush(side)
+        return self._audits[side]
+
+    def snapshot(self) -> tuple[Sums | None, Sums | None, Rows | None, Rows | None, Rows | None]:
+        """The soft and hard sums and each side's rows, which later updates leave as they are."""
+        self._flush(*SIDES)
+        self._sums_are_lent = True
+        source, target, labelled = (
+            self._samples[side].rows() if side in self._samples else None for side in SIDES
+        )
+        return self.sums.get("soft"), self.sums.get("hard"), source, target, labelled
+
+    def merge(self, other: "Collector") -> None:
+        self.load(other.state())
+
+    def state(self) -> State:
+        self._flush(*SIDES)
+        samples = {}
+        for side, sample in self._samples.items():
+            keyed = sample.keyed()
+            assert keyed is not None
+            rows, keys = keyed
+            samples[side] = [rows.values, rows.classes, rows.labels, keys, sample.seen]
+        return {
+            "width": self.width,
+            "counts": self._counts,
+            "sums": {kind: vars(sums) for kind, sums in self.sums.items()},
+            "audits": {side: [audit.rows, audit.marks] for side, audit in self._audits.items()},
+            "samples": samples,
+        }
+
+    @plain_torch()
+    def load(self, state: State) -> None:
+        """Add another collector's state to this one's."""
+        self._flush(*SIDES)
+        self._own_sums()
+        device = self.working_device
+        self.check_width(state["width"], "the merged rows")
+        self._counts += state["counts"].to(device)
+        for kind, sums in state["sums"].items():
+            self.sums[kind].merge(Sums(**sums))
+        for side, (rows, marks) in state["audits"].items():
+            self._audits[side].merge(rows, marks)
+        for side, (*parts, seen) in state["samples"].items():
+            values, classes, labels, keys = (p if p is None else p.to(device) for p in parts)
+            rows = Rows(values, self.plan.num_classes, classes, labels)
+            self._sample(side, rows).add_keyed(rows, keys, seen)
+
+
+def _form(batch: Batch) -> tuple[object, ...]:
+    """Batches of one form can be joined without changing a value."""
+    table, labels, mask = batch
+    return table.shape[1], table.dtype, labels is None or labels.dtype, mask is None
+
+
+def _copy(part: Tensor | None) -> Tensor | None:
+    return None if part is None else part.clone()
+
+
+def _cut(part: Tensor | None, piece: slice) -> Tensor | None:
+    return None if part is None else part[piece]

@@ -1,0 +1,223 @@
+"""Collect source and target rows batch by batch, for any method."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, is_dataclass
+
+import torch
+from torch import Tensor
+
+from ..core.inputs import INPUTS, Array, as_column, as_prior, as_table, check_choice
+from ..core.numerics import as_result, plain_torch
+from ..core.storage import State, moved, stamp, unstamp
+from ..estimators.base import Estimator, Evidence
+from ..estimators.names import METHODS, as_estimator
+from .collector import SIDES, Collector, Plan
+from .result import Estimate
+
+FORMAT_VERSION = 1
+
+
+class ShiftStatistics:
+    """What `method` needs to know of the source and target rows, in bounded memory.
+
+    Scores are [n, K], or [n] for two classes, and stay on their device. Updates never wait for the
+    device, so a bad row is reported by `estimate`. `keep_rows=True` also keeps a random sample of
+    rows for the methods that need only sums; calibrated correction and the two tests use it.
+    `hard=True` also counts predicted classes, so that `estimate("bbse-hard")` can follow.
+
+    >>> statistics = ShiftStatistics(2)
+    >>> statistics.update_source([[2.0, -2.0], [-2.0, 2.0]], [0, 1])
+    >>> statistics.update_target([[2.0, -2.0]] * 3 + [[-2.0, 2.0]])
+    >>> statistics.estimate().weights
+    tensor([1.5000, 0.5000], dtype=torch.float64)
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        method: str | Estimator = "bbse",
+        inputs: str = "logits",
+        keep_rows: bool = False,
+        seed: int = 0,
+        *,
+        hard: bool = False,
+    ) -> None:
+        check_choice(inputs, "inputs", INPUTS)
+        self.estimator = as_estimator(method)
+        self.plan = Plan.for_estimator(self.estimator, num_classes, inputs, keep_rows, hard, seed)
+        self.names = {side: f"the {side} scores" for side in SIDES}  # as errors call them
+        self.label_names = {side: f"the {side} labels" for side in SIDES}
+        self._collector: Collector | None = None
+
+    @property
+    def num_classes(self) -> int:
+        return self.plan.num_classes
+
+    def update_source(self, scores: Array, labels: Array, mask: Array | None = None) -> None:
+        """Add held-out source rows with their class indices [n]. `mask` [n] marks rows that count."""
+        self._update("source", scores, labels, mask)
+
+    def update_target(self, scores: Array, mask: Array | None = None) -> None:
+        """Add unlabelled target rows. `mask` [n] marks rows that count."""
+        self._update("target", scores, None, mask)
+
+    def update_labelled_target(self, scores: Array, labels: Array) -> None:
+        """Add further target rows, drawn at random, whose labels are known (`mlls` and `auto`)."""
+        if self.estimator.needs != "scores":
+            raise ValueError(
+                f"method {self.estimator.name!r} cannot use target labels; use 'auto' or 'mlls'"
+            )
+        self._update("labelled target", scores, labels, None)
+
+    def _update(self, side: str, scores: Array, labels: Array | None, mask: Array | None) -> None:
+        known_device = self._collector.device if self._collector else None
+        table = as_table(scores, self.names[side], known_device)
+        rows, device = len(table), table.device
+        if labels is None and side != "target":
+            raise ValueError(f"{self.label_names[side]} must be class indices; got None")
+        column = None if labels is None else as_column(labels, self.label_names[side], rows, device)
+        counted = None if mask is None else as_column(mask, "mask", rows, device).bool()
+        if rows:
+            collector = self._collector_on(device)
+            collector.check_width(table.shape[1], self.names[side])
+            collector.add(side, table, column, counted)
+
+    def _collector_on(self, device: torch.device) -> Collector:
+        if self._collector is None:
+            self._collector = Collector(self.plan, device)
+        return self._collector
+
+    def merge(self, other: "ShiftStatistics") -> "ShiftStatistics":
+        """Add the rows of `other`, which stays as it is, and return `self`."""
+        if not self.plan.collects_like(other.plan):
+            raise ValueError(
+                "only statistics with the same num_classes, method, inputs, keep_rows and hard can "
+                f"merge; got {self.plan} and {other.plan}"
+            )
+        if other._collector is not None:
+            self._collector_on(other._collector.device).merge(other._collector)
+        return self
+
+    def _count(self, side: str) -> int:
+        return 0 if self._collector is None else int(self._collector.counts(side).sum())
+
+    @property
+    def source_count(self) -> int:
+        return self._count("source")
+
+    @property
+    def target_count(self) -> int:
+        return self._count("target")
+
+    def _mean(self, side: str, kind: str) -> Tensor:
+        rows = self._count(side)
+        if self._collector is None or rows == 0:
+            raise ValueError(f"no {side} rows have been added")
+        if kind not in self._collector.sums:
+            raise ValueError(f"these statistics keep no {kind} sums: {self.plan}")
+        sums = self._collector.sums[kind]
+        total = sums.target if side == "target" else sums.first[:-1].mT
+        return as_result(total / rows, self._collector.device)
+
+    @property
+    def confusion(self) -> Tensor:
+        """C [K, K]: C[i, j] estimates p(ŷ=i, y=j) from softmax vectors."""
+        return self._mean("source", "soft")
+
+    @property
+    def hard_confusion(self) -> Tensor:
+        """C [K, K] from predicted classes; needs `hard=True`."""
+        return self._mean("source", "hard")
+
+    @property
+    def target_mean(self) -> Tensor:
+        """μ [K]: the target's mean softmax vector."""
+        return self._mean("target", "soft")
+
+    @plain_torch()
+    def estimate(
+        self,
+        method: str | Estimator | None = None,
+        train_prior: Array | None = None,
+        *,
+        applied_weights: Array | None = None,
+        class_names: Sequence[str] | None = None,
+    ) -> Estimate:
+        """Estimate the target's class mix from the rows so far; more can be added afterwards.
+
+        `method` may name another method that the collected data serves. `train_prior` [K] is the
+        mix that the weights are relative to, by default the validation mix. `applied_weights` [K]
+        are class weights that the model has already been trained with.
+        """
+        estimator = self.estimator if method is None else as_estimator(method)
+        self.plan.check_serves(estimator)
+        collector = self._checked_collector()
+        counts, classes = collector.counts("source").double(), self.num_classes
+        source_prior = counts / counts.sum()
+        if train_prior is not None:
+            source_prior = as_prior(train_prior, "train_prior", classes, counts.device)
+            untrained = ((source_prior == 0) & (counts > 0)).nonzero()[:, 0].tolist()
+            if untrained:
+                raise ValueError(
+                    f"train_prior is 0 for classes {untrained}, which have validation rows, so "
+                    "their weights would be infinite. Give them a share, or drop those rows."
+                )
+        if applied_weights is not None:
+            applied_weights = as_prior(applied_weights, "applied_weights", classes, counts.device)
+        evidence = Evidence(
+            counts,
+            self.target_count,
+            source_prior,
+            self.plan.inputs,
+            self.plan.seed,
+            *collector.snapshot(),
+            applied_weights,
+        )
+        return Estimate.from_evidence(estimator, evidence, collector.device, class_names)
+
+    def _checked_collector(self) -> Collector:
+        collector = self._collector
+        for side in SIDES:
+            if collector is not None:
+                collector.audit(side).raise_faults(
+                    self.names[side], self.num_classes, self.label_names[side]
+                )
+        for side in SIDES[:2]:
+            if self._count(side) == 0:
+                raise ValueError(f"there are no rows in {self.names[side]}; at least one is needed")
+        assert collector is not None
+        return collector
+
+    def state_dict(self) -> State:
+        """CPU tensors and builtins, for `from_state_dict`."""
+        estimator = self.estimator
+        return stamp(
+            "ShiftStatistics",
+            FORMAT_VERSION,
+            {
+                "method": estimator.name,
+                "settings": asdict(estimator) if is_dataclass(estimator) else {},
+                "plan": asdict(self.plan),
+                "collected": None if self._collector is None else self._collector.state(),
+            },
+        )
+
+    @classmethod
+    def from_state_dict(
+        cls,
+        state: State,
+        method: str | Estimator | None = None,
+        device: torch.device | str | None = None,
+    ) -> "ShiftStatistics":
+        """Rebuild statistics on `device`. An estimator of your own must be given as `method`."""
+        state = unstamp("ShiftStatistics", FORMAT_VERSION, state)
+        if method is None:
+            kind = METHODS.get(state["method"])
+            method = state["method"] if kind is None else kind(**state["settings"])
+        plan = Plan(**state["plan"])
+        statistics = cls(plan.num_classes, method, plan.inputs)
+        statistics.plan = plan
+        if state["collected"] is not None:
+            collector = statistics._collector_on(torch.device(device or "cpu"))
+            collector.load(moved(state["collected"], collector.working_device))
+        return statistics
