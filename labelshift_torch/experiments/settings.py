@@ -1,0 +1,244 @@
+"""What a config file may say, and the limits on each value."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from . import shifts
+
+Correction = Literal[
+    "unweighted",
+    "extra-epochs",
+    "reweighted",
+    "corrected",
+    "retrained",
+    "true-weights",
+    "commonest",
+]
+NEED_ESTIMATOR = ("reweighted", "corrected", "retrained")
+USUAL_CORRECTIONS: tuple[Correction, ...] = (
+    "unweighted", "extra-epochs", "reweighted", "corrected", "true-weights", "commonest",
+)  # fmt: skip
+ClassPath = dict[str, Any]  # {"class_path": ..., "init_args": {...}}
+
+
+@dataclass
+class DataSettings:
+    """The data set and its splits.
+
+    Args:
+        name: A built-in data set, or `folder` for images in `root`.
+        root: Where the files are, or are downloaded to.
+        download: Whether torchvision may download.
+        image_size: For `folder`: crop to a square and resize to this side.
+        noise: For `digits`: the deviation of added noise, with pixels from 0 to 1.
+        source_rows: At most this many training and validation rows together.
+        validation_share: The share of the source rows kept for validation.
+        target_rows: Rows of each target. Null takes as many as there are without repeats.
+    """
+
+    name: Literal["digits", "cifar10", "cifar100", "mnist", "fashion-mnist", "folder"] = "digits"
+    root: str = "data"
+    download: bool = True
+    image_size: int | None = None
+    noise: float = 0.0
+    source_rows: int | None = None
+    validation_share: float = 0.2
+    target_rows: int | None = None
+
+
+@dataclass
+class Phase:
+    """One run of `Trainer.fit`.
+
+    Args:
+        schedule: `decay` falls linearly to 0; `one-cycle` first rises for a fifth of the steps.
+        momentum: For `sgd`.
+        augment: Shift and mirror the images at random.
+        init_args: For your own `module`: its arguments that differ in this phase.
+    """
+
+    epochs: int = 2
+    batch_size: int = 128
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: float = 0.003
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    schedule: Literal["decay", "one-cycle", "constant"] = "decay"
+    augment: bool = False
+    init_args: dict[str, Any] = field(default_factory=dict)
+
+
+OPTIMIZER_KEYS = ("optimizer", "learning_rate", "momentum", "weight_decay", "schedule")
+
+
+@dataclass(frozen=True)
+class Shift:
+    """One kind of shift at one strength."""
+
+    kind: str = "none"
+    value: float | None = None
+    label: int | None = None
+
+    def mix(self, num_classes: int, seed: int, side: Literal["source", "target"]) -> Tensor | None:
+        """The class mix for this seed, or None where the rows keep the mix they have."""
+        if self.value is None:
+            return None
+        label = seed % num_classes if self.label is None else self.label
+        if self.kind == "tweak-one":
+            return shifts.tweak_one(num_classes, self.value, label)
+        if self.kind == "knock-out":
+            return shifts.knock_out(num_classes, self.value, label)
+        if self.kind == "long-tail":
+            return shifts.long_tail(num_classes, self.value)
+        rng = np.random.default_rng([seed, 1 if side == "source" else 2])
+        return shifts.dirichlet(num_classes, self.value, rng)
+
+
+@dataclass
+class Sweep:
+    """One kind of shift at several strengths.
+
+    Args:
+        values: rho for tweak-one, alpha for dirichlet, the fraction for knock-out, and the ratio
+            for long-tail.
+        label: The class of tweak-one and knock-out. Null takes the classes in turn, by seed.
+    """
+
+    kind: Literal["none", "tweak-one", "dirichlet", "knock-out", "long-tail"]
+    values: list[float] = field(default_factory=list)
+    label: int | None = None
+
+    def shifts(self) -> list[Shift]:
+        return [Shift(self.kind, value, self.label) for value in self.values] or [Shift()]
+
+
+@dataclass
+class Stream:
+    """Batches whose mix moves between Dirichlet draws, for `PriorTracker` to follow.
+
+    Args:
+        patterns: `drift` glides from each mix to the next, and `jumps` switches at once.
+        period: Steps from one mix to the next.
+    """
+
+    patterns: list[Literal["drift", "jumps"]] = field(default_factory=list)
+    steps: int = 1000
+    batch_size: int = 10
+    period: int = 250
+    alpha: float = 1.0
+
+
+@dataclass
+class Study:
+    """A whole study.
+
+    Args:
+        network: The built-in network, unless `module` is given.
+        source: Shifts of the training and validation rows. Each trains its own base model.
+        target: Shifts of the target rows.
+        estimators: Names that `method=` takes.
+        seeds: How many seeds, counting from 0, or a list of them.
+        output: The folder for results. Null means results/NAME for NAME.yaml.
+        workers: Processes that run trials side by side.
+    """
+
+    data: DataSettings = field(default_factory=DataSettings)
+    network: Literal["mlp", "cnn", "resnet"] = "mlp"
+    train: Phase = field(default_factory=Phase)
+    finetune: Phase = field(default_factory=Phase)
+    source: list[Sweep] = field(default_factory=list)
+    target: list[Sweep] = field(default_factory=list)
+    stream: Stream = field(default_factory=Stream)
+    estimators: list[str] = field(default_factory=lambda: ["bbse"])
+    corrections: list[Correction] = field(default_factory=lambda: list(USUAL_CORRECTIONS))
+    seeds: int | list[int] = 3
+    output: str | None = None
+    workers: int = 1
+    module: ClassPath | None = None
+    datamodule: ClassPath | None = None
+    trainer: dict[str, Any] = field(default_factory=dict)
+
+    def seed_list(self) -> list[int]:
+        return list(range(self.seeds)) if isinstance(self.seeds, int) else self.seeds
+
+    def sources(self) -> list[Shift]:
+        return [shift for sweep in self.source for shift in sweep.shifts()] or [Shift()]
+
+    def targets(self) -> list[Shift]:
+        return [shift for sweep in self.target for shift in sweep.shifts()]
+
+    def check(self) -> None:
+        """Refuse values that are out of range, and settings that would silently do nothing."""
+        data, stream, seeds = self.data, self.stream, self.seed_list()
+        positive = {
+            "workers": self.workers,
+            **_prefixed("data", data, "image_size", "source_rows", "target_rows"),
+            **_prefixed("train", self.train, "epochs", "batch_size", "learning_rate"),
+            **_prefixed("finetune", self.finetune, "epochs", "batch_size", "learning_rate"),
+            **_prefixed("stream", stream, "steps", "batch_size", "period", "alpha"),
+        }
+        for key, value in positive.items():
+            _require(value is None or 0 < value < np.inf, key, f"must be above 0, but is {value}")
+        _require(0 < data.validation_share < 1, "data.validation_share", "must be between 0 and 1")
+        _require(0 <= data.noise < np.inf, "data.noise", "must be at least 0")
+        _require(not data.noise or data.name == "digits", "data.noise", "applies only to digits")
+        _require(
+            not data.image_size or data.name == "folder",
+            "data.image_size",
+            "applies only to folder",
+        )
+        _require(
+            bool(seeds) and 0 <= min(seeds) <= max(seeds) < 2**32,
+            "seeds",
+            "must be a count above 0, or a list of seeds from 0 to 2**32 - 1",
+        )
+        _require(
+            bool(self.target or stream.patterns),
+            "target",
+            "must list a shift, such as {kind: none}",
+        )
+        for side, sweeps in (("source", self.source), ("target", self.target)):
+            for sweep in sweeps:
+                fault = "takes no values" if sweep.values else "needs values"
+                _require(
+                    bool(sweep.values) != (sweep.kind == "none"), side, f"{sweep.kind} {fault}"
+                )
+                one_class = sweep.kind in ("tweak-one", "knock-out")
+                _require(sweep.label is None or one_class, side, f"{sweep.kind} takes no label")
+        lists: dict[str, list[Any]] = {
+            "seeds": seeds,
+            "estimators": self.estimators,
+            "corrections": self.corrections,
+            "source": [(shift.kind, shift.value) for shift in self.sources()],
+            "target": [(shift.kind, shift.value) for shift in self.targets()] + [*stream.patterns],
+        }
+        for key, items in lists.items():
+            _require(0 < len(items) == len(set(items)), key, "must not be empty or repeat an entry")
+        for name, phase in (("train", self.train), ("finetune", self.finetune)):
+            _require(0 <= phase.momentum < 1, f"{name}.momentum", "must be at least 0 and below 1")
+            _require(
+                not phase.momentum or phase.optimizer == "sgd",
+                f"{name}.momentum",
+                "applies only to sgd",
+            )
+            _require(phase.weight_decay >= 0, f"{name}.weight_decay", "must be at least 0")
+            _require(
+                bool(self.module) or not phase.init_args,
+                f"{name}.init_args",
+                "applies only with module",
+            )
+            for key in OPTIMIZER_KEYS if self.module else ():
+                problem = f"does not reach your module; pass its own argument in {name}.init_args"
+                _require(getattr(phase, key) == getattr(Phase, key), f"{name}.{key}", problem)
+
+
+def _prefixed(prefix: str, settings: object, *keys: str) -> dict[str, Any]:
+    return {f"{prefix}.{key}": getattr(settings, key) for key in keys}
+
+
+def _require(holds: bool, key: str, problem: str) -> None:
+    if not holds:
+        raise ValueError(f"{key}: {problem}")
