@@ -15,6 +15,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that Lightning, matplotlib and even torch load only when needed.
 _HOMES = {
     "Estimate": "estimation.result",
+    "FixedWeights": "training.fixed",
     "LabelShiftCallback": "training.callback",
     "PriorTracker": "streaming.tracker",
     "ShiftStatistics": "estimation.statistics",
@@ -25,7 +26,10 @@ _HOMES = {
     "plot_confusion": "plots",
     "plot_mix": "plots",
     "plot_weights": "plots",
+    "reweighted": "training.weighting",
     "solve_weights": "core.least_squares",
+    "unweighted": "training.weighting",
+    "weighted_loss": "training.weighting",
 }
 __all__ = list(_HOMES)
 

@@ -1,0 +1,1 @@
+"""The Lightning callback, and loss weighting for plain PyTorch loops."""

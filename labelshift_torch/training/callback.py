@@ -1,0 +1,286 @@
+"""The callback: short hooks that delegate."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.inputs import Array
+from ..core.storage import State
+from ..estimation.result import Estimate
+from .base import Callback, refuse_unsupported
+from .correction import NO_OUTLET, CorrectedModel, StepCorrection, outermost
+from .fitting import Fitting
+from .internals import validation_loop
+from .isolation import fingerprint, wrapped
+from .memory import Memory
+from .ranks import Mailbox, gathered
+from .reporting import metrics
+from .session import Session
+from .settings import Settings
+from .validation import ValidationRun
+
+
+class LabelShiftCallback(Callback):
+    """Estimates the target's class mix in each validation run, and trains or predicts for it.
+
+    Args:
+        target: Unlabelled batches (a loader, a list), a Dataset, or a tensor of rows. By default
+            the predict loader of the datamodule or module, else its test loader.
+        method: An estimator's name, or an estimator object.
+        reweight: True weights each row's training loss by β; "logits" trains with the
+            logit-adjusted loss; False leaves training as it is.
+        correct: Correct the module's logits in `test` and `predict`.
+        shrink: Train with weights shrunk toward 1 by their own noise. False takes the raw ones.
+        check: When more than the class mix has changed: "warn", or "hold" the weights at 1.
+            "off" does not run the check.
+        track: Follow a moving mix during `predict`, in `tracker`; `correct` then uses that mix.
+        every: Estimate in every Nth validation run of `fit`. None: only before training.
+        max_target_rows: Read only a random sample of the target, or the start of a stream.
+        source_loader: Which of several validation loaders holds held-out source rows.
+        train_prior: The training mix [K], if it should not be read from the training loader.
+        logits_fn: `(module, batch)` to logits, where they cannot be found.
+        labels_fn: `batch` to class indices, where they cannot be found.
+        mask_fn: `batch` to a mask that is True for the rows, tokens or pixels that count.
+        inputs: "probabilities" if the module returns those and its validation loss does not show it.
+        class_names: Names for the report and the plots.
+        seed: Seeds the callback's own sampling. Training's random streams are never touched.
+
+    Example:
+        >>> callback = LabelShiftCallback(target=unlabelled_loader)  # doctest: +SKIP
+        >>> Trainer(callbacks=[callback]).fit(model, train_loader, val_loader)  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        target: Any = None,
+        method: Any = "bbse",
+        reweight: bool | str = True,
+        correct: bool = False,
+        *,
+        shrink: bool = True,
+        check: str = "warn",
+        track: bool = False,
+        every: int | None = 1,
+        max_target_rows: int | None = None,
+        source_loader: int = 0,
+        train_prior: Any = None,
+        logits_fn: Callable[[Any, Any], Any] | None = None,
+        labels_fn: Callable[[Any], Any] | None = None,
+        mask_fn: Callable[[Any], Any] | None = None,
+        inputs: str | None = None,
+        class_names: Sequence[str] | None = None,
+        seed: int = 0,
+    ) -> None:
+        arguments = locals()
+        self.settings = Settings(**{name: arguments[name] for name in Settings.__annotations__})
+        self.reweight = reweight
+        self.tracker: Any = None
+        self._memory, self._mailbox = Memory(), Mailbox()
+        self._forget_run()
+
+    def _forget_run(self) -> None:
+        self._session: Session | None = None
+        self._fitting: Fitting | None = None
+        self._validation: ValidationRun | None = None
+        self._patches, self._validation_patches = ExitStack(), ExitStack()
+        self._restored = False
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """The method's latest answer, or None before the first."""
+        return self._current().estimate
+
+    @property
+    def weights(self) -> Tensor | None:
+        """The class weights [K] that the loss uses, or None before the first estimate."""
+        return self._current().weights
+
+    @property
+    def history(self) -> Tensor:
+        """The weights after each estimate of the latest `fit` and since: [estimates, K]."""
+        history = self._current().history
+        return torch.stack(history) if history else torch.zeros(0, 0, dtype=torch.float64)
+
+    def report(self) -> str:
+        """Whether anything shifted, whether label shift explains it, and how sure the weights are."""
+        return self._required_estimate().report()
+
+    def correct(self, logits: Array) -> Tensor:
+        """The target's log-probabilities [n, K] from the module's uncorrected logits [n, K]."""
+        return self._required_estimate().correct(logits)
+
+    def export(self, model: nn.Module) -> nn.Module:
+        """A plain copy of `model`'s network, in eval mode, that returns corrected logits."""
+        estimate, memory = self._required_estimate(), self._memory
+        if fingerprint(model) != memory.model:
+            raise ValueError(
+                "The correction was calibrated on other parameters than this model's. "
+                "Run trainer.validate(model, val_loader) with this callback first."
+            )
+        network, form = outermost(model, self._required_outlets())
+        device = next(model.parameters(), estimate.target_prior).device
+        corrector = estimate.corrector().to(device)
+        return CorrectedModel(copy.deepcopy(network), corrector, form, estimate.inputs).eval()
+
+    def _current(self) -> Memory:
+        if self._session is None and (state := self._mailbox.collect()) is not None:
+            self._memory.load_state_dict(state)
+        return self._memory
+
+    def _required_estimate(self) -> Estimate:
+        if (estimate := self.estimate) is None:
+            raise RuntimeError("There is no estimate yet. Run trainer.fit or trainer.validate.")
+        return estimate
+
+    def _required_outlets(self) -> dict[str, Any]:
+        if not self._memory.outlets:
+            source = "logits_fn" if self.settings.logits_fn else "the module"
+            raise ValueError(NO_OUTLET.format(source=source))
+        return self._memory.outlets
+
+    def state_dict(self) -> State:
+        if self._fitting is not None:
+            self._memory.label_counts = self._fitting.mix.state_dict()
+        return self._current().state_dict()
+
+    def load_state_dict(self, state_dict: State) -> None:
+        self._current().load_state_dict(state_dict)
+        self._restored = True
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        refuse_unsupported(self, trainer)
+        if "dataloader_iter" in inspect.signature(pl_module.validation_step).parameters:
+            raise ValueError("LabelShiftCallback needs a validation_step that takes a batch.")
+        self._session = Session(trainer, self.settings, self._current())
+        if stage == "validate":
+            self._join_skipped_validations(trainer)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._mailbox.in_worker and trainer.local_rank == 0:
+            self._mailbox.post(self.state_dict())
+        self._release()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._fitting is not None:
+            self._memory.label_counts = self._fitting.mix.state_dict()
+        self._release()
+
+    def _release(self) -> None:
+        self._validation_patches.close()
+        self._patches.close()
+        self._forget_run()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        assert self._session is not None
+        resumed = self._restored and trainer.global_step > 0 and self._memory.weights is not None
+        self._fitting = Fitting(self._session, resumed, self._patches)
+        if self.settings.correct:
+            self._required_outlets()
+        self._join_skipped_validations(trainer)
+        # The strategy's hook comes after every callback's, so averaged weights are in place.
+        self._patches.enter_context(wrapped(trainer.strategy, "on_train_end", self._end_training))
+
+    def _end_training(self, hook: Callable[[], None]) -> None:
+        assert self._fitting is not None
+        self._fitting.end()
+        hook()
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fitting is not None:
+            self._fitting.start_epoch()
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fitting is not None:
+            self._fitting.after_batch(batch, batch_idx)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fitting is not None:
+            self._fitting.end_epoch()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        assert self._session is not None
+        self._validation = ValidationRun(self._session, self._validation_patches)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        assert self._validation is not None
+        self._validation.before_batch(batch_idx, dataloader_idx)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Any,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        assert self._validation is not None
+        self._validation.after_batch()
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish_validation()
+        if not trainer.sanity_checking and not trainer.barebones:
+            # Every rank holds the same values; syncing only quiets Lightning's reminder to.
+            sync = trainer.world_size > 1 and all(gathered(trainer, True))
+            pl_module.log_dict(metrics(self._memory), sync_dist=sync, add_dataloader_idx=False)
+
+    def _finish_validation(self) -> None:
+        assert self._validation is not None
+        self._validation_patches.close()
+        validation, self._validation = self._validation, None
+        validation.finish()
+
+    def _join_skipped_validations(self, trainer: Any) -> None:
+        """Lightning runs no hook on a rank with no validation batch, but the others wait for it."""
+        loop = validation_loop(trainer)
+
+        def run(validate: Callable[[], Any]) -> Any:
+            results = validate()
+            assert self._session is not None
+            if loop.skip and self._session.source() is not None:
+                self.on_validation_start(trainer, None)
+                self._finish_validation()
+                if not trainer.barebones:
+                    gathered(trainer, False)
+            return results
+
+        if trainer.world_size > 1:
+            self._patches.enter_context(wrapped(loop, "run", run))
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.settings.correct:
+            self._install_correction(trainer, "test_step", track=False)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.settings.correct or self.settings.track:
+            self._install_correction(trainer, "predict_step", self.settings.track)
+
+    def _install_correction(self, trainer: Any, step: str, track: bool) -> None:
+        assert self._session is not None
+        module = trainer.lightning_module
+        self._session.bring_up_to_date(self._restored)
+        estimate = self._required_estimate()
+        correct: Callable[[Tensor], Tensor | None]
+        if track:
+            from ..streaming.tracker import PriorTracker
+
+            self.tracker = PriorTracker.from_estimate(estimate)
+            correct = self._track
+        else:
+            correct = estimate.corrector().to(module.device)
+        outlets = self._required_outlets()
+        correction = StepCorrection(module, outlets, correct, estimate.inputs, not track)
+        correction.install(trainer.strategy, step, self._patches)
+
+    def _track(self, rows: Tensor) -> Tensor | None:
+        self.tracker.update(rows)
+        return self.tracker.correct(rows) if self.settings.correct else None

@@ -1,0 +1,144 @@
+"""Training under the estimated weights, within one call of fit."""
+
+import warnings
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .batches import fetch, tensors
+from .isolation import fingerprint, own_randomness, side_effects_undone
+from .ranks import summed
+from .reporting import metrics
+from .session import Session
+from .step_weighting import StepWeighting
+from .train_mix import Census, TrainMix, class_counts
+from .weighting import Weigher, adjusts_logits
+
+
+class Fitting:
+    def __init__(self, session: Session, resumed: bool, patches: ExitStack) -> None:
+        """Has weights ready for the first step: a checkpoint's, or newly estimated ones."""
+        self._session, self._trainer, self._memory = session, session.trainer, session.memory
+        self._module, memory = session.reader.module, session.memory
+        self._loader_mark: object = None
+        resumed = resumed and not session.target_has_changed()
+        if not resumed:
+            if session.model_has_changed():
+                memory.applied_weights = None
+            memory.history, memory.validations, memory.label_counts = [], 0, None
+        survey = session.own_survey(with_target=not resumed, wiring_only=resumed)
+        wiring = session.reader.wiring
+        assert wiring is not None
+        self._wiring, classes = wiring, wiring.form.num_classes
+        self.mix = TrainMix(classes, self._module.device, partial(summed, self._trainer))
+        self._take_census()
+        if memory.label_counts is not None:
+            self.mix.load_state_dict(memory.label_counts)
+        self._epoch_is_complete = False
+        session.train_prior = lambda guess: self.mix.prior(self._epoch_is_complete, guess)
+        if not resumed:
+            session.conclude(survey, True, fingerprint(self._module), tolerant=False)
+            self._announce()
+        self._steps = self._weighting(patches) if session.settings.reweight else None
+
+    def _announce(self) -> None:
+        for logger in self._trainer.loggers:
+            logger.log_metrics(metrics(self._memory), step=self._trainer.global_step)
+        estimate = self._memory.estimate
+        assert estimate is not None
+        if self._session.settings.every is None and (confusion := estimate.confusion) is not None:
+            chance = confusion.sum(0) @ confusion.sum(1)
+            if confusion.trace() - chance < 0.02 * (1 - chance):
+                warnings.warn(
+                    "LabelShiftCallback(every=None) estimates only before training, and this model "
+                    "cannot tell the classes apart yet. Start from a trained model, or use every=1.",
+                    stacklevel=1,
+                )
+
+    def _weighting(self, patches: ExitStack) -> StepWeighting:
+        assert self._memory.weights is not None
+        dtype = torch.promote_types(self._module.dtype, torch.float32)
+        if self._trainer.precision == "64-true":
+            dtype = torch.float64
+        # Written in place from here on, so that compiled steps keep their graph.
+        weights = self._memory.weights.to(dtype).to(self._module.device, copy=True)
+        self._session.on_weights = lambda new: weights.copy_(new.to(dtype))
+        adjust = adjusts_logits(self._session.settings.reweight)
+        weigher = Weigher(weights, adjust, single_logit=self._wiring.form.class_dim is None)
+        steps = StepWeighting(self._trainer, weigher, self._label_tensors)
+        steps.install(patches)
+        return steps
+
+    def _label_tensors(self, batch: Any) -> list[Tensor]:
+        """The labels of a training batch, if it holds them where validation batches do."""
+        if self._wiring.label_path is None:
+            return []
+        found = list(tensors(fetch(batch, self._wiring.label_path)).values())
+        try:
+            if self._session.settings.labels_fn is None:
+                class_counts(found[0], self._wiring.form.num_classes)
+        except (IndexError, TypeError, ValueError):
+            return []
+        return found
+
+    def _take_census(self) -> bool:
+        """Read the training loader's mix, unless it is the loader that was last read."""
+        loader, reader = self._trainer.train_dataloader, self._session.reader
+        if self._session.settings.train_prior is not None or loader is self._loader_mark:
+            return False
+        self._loader_mark = loader
+        with own_randomness(0, self._module.device), side_effects_undone(self._module):
+            census = Census(
+                loader,
+                lambda batch: reader.labels(reader.prepared(batch)),
+                self._wiring.form.num_classes,
+                self._trainer.num_training_batches,
+            )
+        self.mix.expect(census, self._wiring.ignored)
+        return True
+
+    def start_epoch(self) -> None:
+        self._epoch_is_complete = False
+        if self._steps is not None:
+            self._steps.audit_next = True
+        self._take_census()
+        self._follow_mix()
+
+    def after_batch(self, batch: Any, batch_idx: int) -> None:
+        if self._steps is not None:
+            self._memory.applied_weights = self._memory.weights
+            if (seen := self._steps.weigher.labels) is not None:
+                self.mix.counter.add(*seen)
+        self._epoch_is_complete = self._trainer.is_last_batch
+        if self.mix.is_provisional and self._session.settings.train_prior is None:
+            if self._steps is None and self._wiring.label_path is not None:
+                labels = fetch(batch, self._wiring.label_path)
+                if isinstance(labels, Tensor) and not labels.is_floating_point():
+                    self.mix.counter.add(labels, -100)
+            if batch_idx & (batch_idx + 1) == 0:  # after 1, 2, 4, 8, ... batches
+                self._follow_mix()
+
+    def end_epoch(self) -> None:
+        self.mix.end_epoch(self._epoch_is_complete)
+        self._epoch_is_complete = False
+
+    def _follow_mix(self) -> None:
+        """Keep β relative to the training mix where that changes between estimates."""
+        memory = self._memory
+        assert memory.estimate is not None
+        if self._session.settings.train_prior is not None:
+            return
+        known = memory.train_prior
+        prior = self._session.train_prior(memory.estimate.source_prior if known is None else None)
+        if prior is not None and (known is None or not torch.allclose(prior, known, 1e-9, 0)):
+            self._session.adopt(memory.estimate.relative_to(prior), memory.held)
+            memory.train_prior = prior
+
+    def end(self) -> None:
+        """Steps after the last validation, or weight averaging, leave the calibration stale."""
+        if self._session.model_has_changed():
+            survey = self._session.own_survey(with_target=False)
+            self._session.conclude(survey, False, fingerprint(self._module), tolerant=True)

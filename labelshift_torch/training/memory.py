@@ -1,0 +1,49 @@
+"""What the callback knows between Trainer calls, and stores in checkpoints."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from torch import Tensor
+
+from ..core.storage import State, stamp, unstamp
+from ..estimation.result import Estimate
+from .scores import ScoreForm
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Memory:
+    estimate: Estimate | None = None
+    weights: Tensor | None = None
+    history: list[Tensor] = field(default_factory=list)
+    train_prior: Tensor | None = None
+    label_counts: State | None = None
+    applied_weights: Tensor | None = None  # the β that the model has been trained with
+    validations: int = 0
+    held: bool = False  # whether the label-shift check has set the weights to 1
+    model: float | None = None  # fingerprint of the parameters that the calibration fits
+    target: list[float] = field(default_factory=list)  # signature of the estimate's target
+    form: ScoreForm | None = None
+    outlets: dict[str, ScoreForm] = field(default_factory=dict)
+
+    def state_dict(self) -> State:
+        state = {item.name: getattr(self, item.name) for item in fields(self)}
+        state.update(
+            estimate=None if self.estimate is None else self.estimate.state_dict(),
+            form=None if self.form is None else asdict(self.form),
+            outlets={name: asdict(form) for name, form in self.outlets.items()},
+        )
+        return stamp("LabelShiftCallback", FORMAT_VERSION, state)
+
+    def load_state_dict(self, state: State) -> None:
+        state = unstamp("LabelShiftCallback", FORMAT_VERSION, state)
+        vars(self).update(state)
+        if state["estimate"] is not None:
+            self.estimate = Estimate.from_state_dict(state["estimate"])
+            self.form = _form(state["form"])
+        self.outlets = {name: _form(form) for name, form in state["outlets"].items()}
+
+
+def _form(state: dict[str, Any]) -> ScoreForm:
+    return ScoreForm(**{**state, "path": tuple(state["path"])})

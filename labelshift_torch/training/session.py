@@ -1,0 +1,160 @@
+"""Estimating, within one call of fit, validate, test or predict."""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.storage import moved
+from ..estimation.result import Estimate
+from .internals import prepared_validation_loaders
+from .isolation import fingerprint
+from .memory import Memory
+from .ranks import gathered
+from .reader import Reader
+from .reporting import send_figures
+from .settings import Settings
+from .survey import Survey
+from .target import Target, declared_loader, separate_loaders
+
+CHECK_LEVEL = 0.01
+NEEDS_VALIDATION = (
+    "LabelShiftCallback needs labelled validation rows. Give the Trainer a validation loader and "
+    "the module a validation_step, and leave limit_val_batches above 0."
+)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"LabelShiftCallback: {message}", stacklevel=2)
+
+
+class Session:
+    def __init__(self, trainer: Any, settings: Settings, memory: Memory) -> None:
+        self.trainer, self.settings, self.memory = trainer, settings, memory
+        self.reader = Reader(trainer, settings)
+        self.train_prior: Callable[[Tensor | None], Tensor | None] = lambda _: memory.train_prior
+        self.on_weights: Callable[[Tensor], None] = lambda _: None
+        self._has_estimated = False
+
+    @cached_property
+    def target(self) -> Target:
+        return Target(self.trainer, self.settings)
+
+    def source(self) -> tuple[Any, float] | None:
+        """The validation loader and how many of its batches count."""
+        trainer, index = self.trainer, self.settings.source_loader
+        if trainer.state.fn in ("fit", "validate"):
+            loaders, limits = prepared_validation_loaders(trainer), trainer.num_val_batches
+        else:
+            found = trainer.val_dataloaders or declared_loader(trainer, "validate")
+            loaders = [] if found is None else separate_loaders(found)
+            limits = [float("inf")] * len(loaders)
+        if not loaders:
+            return None
+        if not 0 <= index < len(loaders):
+            raise ValueError(f"source_loader is {index}, but there are {len(loaders)} loaders.")
+        self.reader.loader_count = len(loaders)
+        return loaders[index], limits[index]
+
+    def own_survey(
+        self, with_target: bool, wiring_only: bool = False, missing: str = NEEDS_VALIDATION
+    ) -> Survey:
+        """Read the rows outside a validation run."""
+        if (source := self.source()) is None:
+            raise ValueError(missing)
+        survey = Survey(self.trainer, self.settings, self.reader, source[0])
+        target = self.target if with_target else None
+        survey.read_source(min(source[1], 1) if wiring_only else source[1])
+        survey.share_wiring()
+        if target is not None:
+            survey.read_target(target)
+        return survey
+
+    def model_has_changed(self) -> bool:
+        return any(gathered(self.trainer, fingerprint(self.reader.module) != self.memory.model))
+
+    def target_has_changed(self) -> bool:
+        return any(gathered(self.trainer, self.target.signature() != self.memory.target))
+
+    def bring_up_to_date(self, restored: bool) -> None:
+        """Before correcting: the estimate must be for this target, and fit this very model."""
+        if self.memory.estimate is None:
+            reason, with_target = "There is no estimate yet", True
+        elif restored and self.settings.target is not None and self.target_has_changed():
+            reason, with_target = "The checkpoint's estimate is for another target", True
+        elif self.model_has_changed():
+            reason, with_target = "The model has changed since it was calibrated", False
+        else:
+            return
+        remedy = "Run trainer.validate(model, val_loader) with this callback first."
+        survey = self.own_survey(with_target, missing=f"{reason}, so it cannot correct. {remedy}")
+        self.conclude(survey, with_target, fingerprint(self.reader.module), tolerant=False)
+
+    def conclude(self, survey: Survey, with_target: bool, model: float, tolerant: bool) -> None:
+        """Estimate, or without the target only recalibrate, for the model with that fingerprint.
+
+        With `tolerant`, a failure leaves the last good weights and warns.
+        """
+        memory, statistics = self.memory, survey.merged()
+        prior = self.train_prior(None) if with_target else None
+        try:
+            with torch.inference_mode(False):
+                if with_target:
+                    self._estimate(statistics(), prior)
+                else:
+                    assert memory.estimate is not None
+                    memory.estimate = memory.estimate.recalibrated(statistics())
+        except Exception as error:
+            if not tolerant:
+                raise
+            _warn(
+                f"no new estimate, so the last good weights stay. {type(error).__name__}: {error}"
+            )
+            return
+        wiring = self.reader.wiring
+        assert wiring is not None
+        memory.model, memory.form, memory.outlets = model, wiring.form, wiring.outlets
+        if with_target:
+            send_figures(self.trainer, memory)
+
+    def _estimate(self, statistics: Any, prior: Tensor | None) -> None:
+        memory, settings = self.memory, self.settings
+        if memory.weights is not None and len(memory.weights) != statistics.num_classes:
+            memory.history, memory.applied_weights, prior = [], None, None
+        estimate = statistics.estimate(
+            train_prior=prior if settings.train_prior is None else settings.train_prior,
+            applied_weights=memory.applied_weights,
+            class_names=settings.class_names,
+        )
+        test = None if settings.check == "off" else estimate.label_shift_test
+        rejected = test is not None and test.p_value < CHECK_LEVEL
+        held = rejected and settings.check == "hold"
+        self.adopt(estimate, held)
+        assert memory.weights is not None
+        memory.train_prior = prior
+        memory.history.append(memory.weights.cpu())
+        if not self._has_estimated:
+            memory.target, self._has_estimated = self.target.signature(), True
+        if rejected:
+            _warn(
+                "the target is not a mixture of the validation classes: more than the class mix "
+                "has changed (see callback.report()). "
+                + ("The weights are held at 1." if held else "The weights may be off.")
+            )
+        if estimate.unestimated and not self.trainer.fast_dev_run:
+            names = [estimate.class_names[index] for index in estimate.unestimated]
+            _warn(
+                f"{len(names)} classes have no validation rows and keep a weight of 1: "
+                + ", ".join(names[:10])
+            )
+
+    def adopt(self, estimate: Estimate, held: bool) -> None:
+        weights = estimate.safe_weights if self.settings.shrink else estimate.weights
+        if not weights.isfinite().all():
+            raise ValueError("the estimated weights are not finite")
+        weights = moved(torch.ones_like(weights) if held else weights, weights.device)
+        self.memory.estimate, self.memory.weights, self.memory.held = estimate, weights, held
+        self.on_weights(weights)

@@ -1,0 +1,87 @@
+"""Puts a `Weigher` around a Trainer's training steps, and stops a step that escapes it."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from .audit import Audit
+from .interception import Intercepting, Rerouting
+from .isolation import eager, wrapped
+from .weighting import NOTHING_WEIGHTED, Weigher
+
+
+class StepWeighting:
+    """Audits the first step of each epoch; the others only swap the loss functions and count."""
+
+    def __init__(
+        self, trainer: Any, weigher: Weigher, find_labels: Callable[[Any], list[Tensor]]
+    ) -> None:
+        self._trainer, self.weigher, self._find_labels = trainer, weigher, find_labels
+        self._automatic = trainer.lightning_module.automatic_optimization
+        self._audit: Audit | None = None
+        self._audited_counts: set[int] = set()
+        self._always_audit = False
+        self._rerouting: Rerouting | nullcontext[None] = nullcontext()
+        self._went_backward = False
+        self.audit_next = True
+
+    def install(self, patches: ExitStack) -> None:
+        patches.enter_context(wrapped(self._trainer.strategy, "training_step", self._step))
+        patches.enter_context(wrapped(self._trainer.strategy, "backward", self._backward))
+
+    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        weigher = self.weigher
+        weigher.start_step()
+        self._went_backward = False
+        optimizer_steps = 0 if self._automatic else self._trainer.global_step
+        if self.audit_next or self._always_audit:
+            self._audit = audit = Audit(self._find_labels(args[0]) if args else [])
+            weigher.accepts, weigher.on_loss = audit.accepts, audit.add
+            with eager(), Intercepting(weigher), audit.provenance:
+                output = step(*args, **kwargs)
+        else:
+            self._audit = weigher.accepts = weigher.on_loss = None
+            with Intercepting(weigher), self._rerouting:
+                output = step(*args, **kwargs)
+        if not self._automatic and (
+            self._went_backward or self._trainer.global_step != optimizer_steps
+        ):
+            self._verify()
+        return output
+
+    def _backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kw: Any) -> Any:
+        self._went_backward = True
+        if self._audit is not None:
+            self._audit.check(loss, self.weigher.by_hand)
+        # Checkpointed code runs again here, and must compute the loss that it did before.
+        with Intercepting(self.weigher), nullcontext() if self._audit is None else eager():
+            result = backward(loss, *args, **kw)
+        if self._automatic:
+            self._verify()  # before the optimizer uses the gradients
+        return result
+
+    def _verify(self) -> None:
+        weigher, audit = self.weigher, self._audit
+        if not (weigher.count if audit is None else audit.reached):
+            if weigher.excused:
+                return
+            raise RuntimeError(NOTHING_WEIGHTED.format(classes=len(weigher.weights)))
+        if audit is None:
+            self.audit_next = weigher.count not in self._audited_counts
+            return
+        self.audit_next = False
+        self._audited_counts.add(weigher.count)
+        if audit.provenance.needed:
+            self._rerouting = Rerouting()
+        if audit.passed_over and not self._always_audit:
+            self._always_audit = True
+            warnings.warn(
+                "A loss in training_step has as many classes but is not on the batch's labels, so "
+                "it is left unweighted. Telling the losses apart slows each step and bypasses "
+                "torch.compile: put that loss inside `with labelshift_torch.unweighted():`.",
+                stacklevel=1,
+            )
+        self._audit = weigher.accepts = weigher.on_loss = None
