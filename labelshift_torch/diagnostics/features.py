@@ -1,0 +1,63 @@
+"""What the two tests see of a classifier's outputs."""
+
+import torch
+from torch import Tensor
+
+from ..core.rows import Rows
+
+LOWEST = -30.0  # an exact zero must not drown the other log-probabilities
+FEWEST_DISTINCT = 100
+
+
+def pooled(source: Rows, target: Rows) -> Rows:
+    """The source rows, then the target rows, as float32 with no labels."""
+    classes = None
+    if source.classes is not None and target.classes is not None:
+        classes = torch.cat([source.classes, target.classes])
+    values = torch.cat([source.values.float(), target.values.float()])
+    return Rows(values.clamp_(min=LOWEST), source.num_classes, classes)
+
+
+def class_sums(rows: Rows, table: Tensor, place: Tensor, scale: Tensor, width: int) -> Tensor:
+    """[n, width]: class k's entry of `table`, times scale[k], is added to column place[k]."""
+    sums = table.new_zeros(len(rows), width)
+    if rows.classes is None:
+        return sums.index_add_(1, place, table * scale)
+    classes, level = rows.classes.long(), table[:, -1:]
+    sums.scatter_add_(1, place[classes], (table[:, :-1] - level) * scale[classes])
+    return sums.addcmul_(level, table.new_zeros(width).index_add_(0, place, scale))
+
+
+def confidence(rows: Rows, probs: Tensor) -> Tensor:
+    """[n, 4]: how sure each output is, whichever class it names. Corruption changes this first."""
+    values = rows.values
+    best, second = values.topk(2).values.unbind(1)
+    entropy = -torch.linalg.vecdot(probs, values)
+    return torch.stack([best.exp(), entropy, best - second, values.mean(1)], 1)
+
+
+def squashed(features: Tensor) -> Tensor:
+    """Standardised and bounded, so that a mean over few rows is near normal."""
+    spread, mean = torch.std_mean(features.double(), 0, correction=0)
+    return ((features - mean) / (2 * spread + 1e-4)).tanh_()
+
+
+def whitener(covariance: Tensor, ridge: float) -> Tensor:
+    """W with Wᵀ covariance W ≈ I; directions with next to no variance are damped by `ridge`."""
+    variances, axes = torch.linalg.eigh(covariance)
+    return axes / (variances.clamp(min=0) + ridge * variances.mean() + 1e-12).sqrt()
+
+
+def distinct_target_rows(rows: Rows, num_source: int) -> float:
+    """How many independent rows the target is worth, if it was drawn with repeats from a pool.
+
+    An output that the source has too is no repeat: the classifier has few distinct outputs.
+    Repeats never count for less than a hundred rows, so that a stuck input is still noticed.
+    """
+    mixer = torch.arange(1, rows.values.shape[1] + 1, device=rows.values.device).double().sqrt()
+    keys = (rows.values * mixer).sum(1)
+    copies = keys[num_source:].unique(return_counts=True)
+    counts = copies[1].double()
+    squares = counts.where(torch.isin(copies[0], keys[:num_source]), counts**2).sum()
+    total = len(rows) - num_source
+    return max(total**2 / float(squares), min(total, FEWEST_DISTINCT))

@@ -1,0 +1,1 @@
+"""Follow a class mix that moves over time."""
