@@ -1,70 +1,114 @@
-"""Maps from a classifier's log-probabilities to class likelihoods, fitted on labelled rows."""
+"""Fit a calibration to labelled rows, by Newton's method."""
+
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .inputs import IMPOSSIBLE, check_choice
+from . import squares
+from .calibration_derivatives import derivatives, observed
+from .calibration_family import Family, Piece
+from .calibration_map import Calibration
+from .calibration_prior import Prior
+from .inputs import check_choice
+from .likelihood import Likelihood
 from .numerics import plain_torch
 from .rows import Rows
-from .storage import State
 
 KINDS = ("none", "temperature", "bcts", "vector", "shrunk")
+MOST_STEPS = 60
 
 
-class Calibration(nn.Module):
-    scale: Tensor
-    bias: Tensor
-    floor: Tensor
+@dataclass(frozen=True)
+class FittedCalibration:
+    family: Family
+    parameters: Tensor
+    prior: Prior
+    curvature: Tensor | None  # the data's, for the last block of parameters; None if not fitted
 
-    def __init__(self, scale: Tensor, bias: Tensor, floor: Tensor) -> None:
-        super().__init__()
-        for name, value in (("scale", scale), ("bias", bias), ("floor", floor)):
-            self.register_buffer(name, value)
+    @property
+    def map(self) -> Calibration:
+        return self.family.calibration(self.parameters)
 
-    @classmethod
-    def identity(cls, model_prior: Tensor) -> "Calibration":
-        """Takes the scores as they are, as posteriors under `model_prior`."""
-        bias = -model_prior.where(model_prior > 0, 1 / len(model_prior)).log()
-        return cls(bias.new_ones(()), bias, bias.new_full((), IMPOSSIBLE))
+    def likelihood(self, rows: Rows) -> Likelihood:
+        return self.family.likelihood(rows, self.parameters)
 
-    @classmethod
-    def from_state_dict(cls, state: State) -> "Calibration":
-        return cls(**state)
-
-    def log_likelihood(self, log_probs: Tensor) -> Tensor:
-        """log p(x|y) [n, K], up to a constant for each row."""
-        scale, bias, floor = (x.to(log_probs.dtype) for x in (self.scale, self.bias, self.floor))
-        return log_probs.where(log_probs > IMPOSSIBLE, floor) * scale + bias
+    def count_covariance(self, rows: Rows, mix: Tensor) -> Tensor | float:
+        """What the parameters' uncertainty adds to the sum of the posteriors of `rows` at `mix`."""
+        if self.curvature is None:
+            return 0.0
+        found = derivatives(self.family, self.family.pieces(rows), self.parameters, mix, True)
+        return squares.sandwich(found.curvature[-1], self.prior.covariance(self.curvature))
 
 
 @plain_torch()
 def fit_calibration(
     log_probs: Tensor, labels: Tensor, kind: str = "bcts", train_prior: Tensor | None = None
 ) -> Calibration:
+    """The map of `kind` for checked log-probabilities [n, K] and labels [n]."""
     return fit_rows(Rows.of(log_probs, None, labels), kind, train_prior)
 
 
-def fit_rows(rows: Rows, kind: str, train_prior: Tensor | None) -> Calibration:
+def fit_rows(
+    rows: Rows, kind: str, train_prior: Tensor | None, applied_weights: Tensor | None = None
+) -> Calibration:
+    return fit_parameters(rows, kind, train_prior, applied_weights).map
+
+
+def fit_parameters(
+    rows: Rows, kind: str, train_prior: Tensor | None, applied_weights: Tensor | None = None
+) -> FittedCalibration:
+    """max Σ_i log p(label_i | row i) + log prior, where p(k | row) ∝ (rows of class k) L[row, k]."""
     check_choice(kind, "calibration", KINDS)
-    assert rows.labels is not None
-    z = rows.dense().double()
-    k = z.shape[1]
-    counts = z.new_zeros(k).index_add_(0, rows.labels, z.new_ones(len(z)))
-    found = Calibration.identity(counts / len(z) if train_prior is None else train_prior)
+    family, counts = Family.of(rows, kind), rows.label_counts()
+    mix = counts / len(rows)
+    prior = Prior.of(family, mix if train_prior is None else train_prior, applied_weights)
     if kind == "none":
-        return found
-    floor = z.where(z > IMPOSSIBLE, 0).min().clamp(max=-16)
-    z = z.where(z > IMPOSSIBLE, floor)
-    scale, bias = z.new_ones((), requires_grad=True), z.new_zeros(k, requires_grad=True)
-    optimiser = torch.optim.LBFGS([scale, bias], max_iter=100, line_search_fn="strong_wolfe")
+        return FittedCalibration(family, prior.origin, prior, None)
+    return _newton(family, family.pieces(rows), mix, prior)
 
-    def loss() -> Tensor:
-        optimiser.zero_grad()
-        logits = z * scale + found.bias + counts.log() + bias * (kind != "temperature")
-        total = nn.functional.cross_entropy(logits, rows.labels, reduction="sum")
-        total = (total + 0.5 * bias.square().sum() + 0.05 * (scale - 1) ** 2) / len(z)
-        total.backward()
-        return total
 
-    optimiser.step(loss)
-    return Calibration(scale.detach(), found.bias + bias.detach(), floor)
+def _newton(family: Family, pieces: list[Piece], mix: Tensor, prior: Prior) -> FittedCalibration:
+    totals = sum(observed(family, piece) for piece in pieces)
+    assert isinstance(totals, Tensor)
+    glimpse = pieces[0].shared[0]
+    # From too sharp a start, the curvature vanishes and Newton steps overshoot.
+    parameters = prior.origin.clone()
+    parameters[0] = (3 / _typical_spread(pieces)).clamp(max=1)
+    damping = 1 + 30 * torch.finfo(glimpse.dtype).eps
+    here, learning = derivatives(family, pieces, parameters, mix), False
+    for _ in range(MOST_STEPS):
+        uphill = totals - here.slope
+        for block in here.curvature:
+            squares.diagonal(block).mul_(damping)
+        if learning:
+            prior = prior.learned(parameters, uphill, here.curvature[-1])
+        uphill = uphill - prior.precision * (parameters - prior.mean)
+        step = _solve_blocks(here.curvature, prior.precision, uphill)
+        gain = float(step @ uphill)
+        if gain < (0.1 if learning else 1e-2) and (learning or not prior.groups):
+            parameters = parameters + step
+            break
+        learning = learning or (bool(prior.groups) and gain < family.num_classes)
+        loss = float(here.value - totals @ parameters + prior.penalty(parameters))
+        for length in (0.5**power for power in range(30)):
+            trial = parameters + length * step
+            there = derivatives(family, pieces, trial, mix)
+            if there.value - totals @ trial + prior.penalty(trial) <= loss - length * gain / 10 + 2e-3:
+                break
+        else:
+            break  # rounding hides any further gain
+        parameters, here = trial, there
+    return FittedCalibration(family, parameters, prior, here.curvature[-1])
+
+
+def _typical_spread(pieces: list[Piece]) -> Tensor:
+    """The root mean square of the scores, less what a calibrated model's have in any case."""
+    total = sum(torch.linalg.vector_norm(piece.shared[0]).square() for piece in pieces)
+    return (total / sum(piece.shared[0].numel() for piece in pieces)) ** 0.5 / 3
+
+
+def _solve_blocks(blocks: list[Tensor], precision: Tensor, vector: Tensor) -> Tensor:
+    sizes = [len(block) for block in blocks]
+    parts = zip(blocks, precision.split(sizes), vector.split(sizes), strict=True)
+    return torch.cat([squares.solve(squares.plus_diagonal(b, p), v) for b, p, v in parts])

@@ -10,10 +10,10 @@ from .simplex import Solution, solve_simplex
 
 def match_moments(joint: Tensor, mean: Tensor, prior: Tensor) -> Solution:
     """argmin ‖mean − joint β‖² over β ≥ 0, priorᵀβ = 1, for [B, F, K], [B, F] and [B, K]."""
-    return solve_simplex(_gram(joint), (mean[:, None] @ joint)[:, 0], prior)
+    return solve_simplex(gram_of(joint), (mean[:, None] @ joint)[:, 0], prior)
 
 
-def _gram(joint: Tensor) -> Tensor:
+def gram_of(joint: Tensor) -> Tensor:
     """jointᵀ joint; for many classes, each pair of blocks is multiplied only once."""
     classes = joint.shape[2]
     if classes < 400:

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+NARROW = 32  # rows shorter than this do not fill vector registers, so work runs down the columns
+
 
 def result_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
@@ -39,3 +41,16 @@ def plain_torch() -> Iterator[None]:
         torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False),
     ):
         yield
+
+
+def as_working_table(values: Tensor) -> Tensor:
+    """A copy of `values` [n, m] in the precision and layout that repeated passes like best.
+
+    Large tables on a CPU use float32, unless the user has made float32 products inexact.
+    """
+    large = values.device.type == "cpu" and values.numel() > 2**18
+    exact = large and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    dtype = torch.float32 if exact else torch.float64
+    if values.shape[1] < NARROW:
+        return values.new_empty(values.shape[::-1], dtype=dtype).mT.copy_(values)
+    return values.to(dtype, copy=True)

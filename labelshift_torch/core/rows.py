@@ -57,6 +57,12 @@ class Rows:
         assert self.classes is not None
         return self.classes.reshape(-1)
 
+    def label_counts(self) -> Tensor:
+        """Rows of each class, float64 [K]."""
+        assert self.labels is not None
+        counts = torch.zeros(self.num_classes, dtype=torch.float64, device=self.labels.device)
+        return counts.index_add_(0, self.labels, counts.new_ones(len(self)))
+
     def dense(self, table: Tensor | None = None) -> Tensor:
         """A table (by default the values) as [n, K]."""
         table = self.values if table is None else table
@@ -70,7 +76,8 @@ class Rows:
         if self.classes is None:
             return vector
         listed = vector.index_select(0, self._flat_classes).view(self.classes.shape)
-        return torch.cat([listed, vector.sum() - listed.sum(1, keepdim=True)], 1)
+        rest = (vector.sum() - listed.sum(1, keepdim=True)).maximum(vector.min())
+        return torch.cat([listed, rest], 1)
 
     def times(self, table: Tensor, vector: Tensor) -> Tensor:
         """The matrix that `table` stands for, times `vector` [K]: [n]."""

@@ -9,6 +9,7 @@ from torch import Tensor
 RIDGE = 1e-13
 SLACK_TOLERANCE = 1e-15
 PIVOTS = 12
+TINY = 1e-150
 
 
 class Solution(NamedTuple):
@@ -16,23 +17,27 @@ class Solution(NamedTuple):
     converged: Tensor  # [...], bool
 
 
-def project_simplex(points: Tensor) -> Tensor:
-    """argmin ‖q − point‖ over q ≥ 0, Σq = 1, along the last dimension."""
-    ranks = torch.arange(1, points.shape[-1] + 1, device=points.device)
-    levels = (points.sort(descending=True).values.cumsum(-1) - 1) / ranks
-    return (points - levels.amax(-1, keepdim=True)).clamp(min=0)
+def project_simplex(points: Tensor, pull: Tensor | float = 1.0) -> Tensor:
+    """argmin Σ (q − point)² / pull over q ≥ 0, Σq = 1, along the last dimension."""
+    pull = torch.ones_like(points) * pull
+    order = (points / pull).argsort(descending=True)
+    mass, rate = (part.gather(-1, order).cumsum(-1) for part in (points, pull))
+    return (points - pull * ((mass - 1) / rate).amax(-1, keepdim=True)).clamp(min=0)
 
 
-def solve_simplex(gram: Tensor, linear: Tensor, prior: Tensor) -> Solution:
+def solve_simplex(
+    gram: Tensor, linear: Tensor, prior: Tensor, free: Tensor | None = None
+) -> Solution:
     """argmin ½ βᵀ gram β − linearᵀβ over β ≥ 0, priorᵀβ = 1; of several optima, that nearest to 1.
 
-    Shapes are [B, K, K], [B, K] and [B, K]. A class with no prior mass must have a zero row in
-    `gram` and `linear`, and gets weight 1. Block principal pivoting (Júdice and Pires 1994) solves
+    Shapes are [B, K, K], [B, K] and [B, K]. A `prior` of zeros drops the sum constraint, and `free`
+    guesses which weights are positive. Block principal pivoting (Júdice and Pires 1994) solves
     almost all problems in a few factorisations; an interior-point path leads it out where it cycles.
     """
-    trace = gram.diagonal(dim1=1, dim2=2).sum(1, keepdim=True).clamp(min=1e-150)
+    trace = gram.diagonal(dim1=1, dim2=2).sum(1, keepdim=True).clamp(min=TINY)
     gram, linear = gram / trace[..., None], linear / trace
-    weights, converged = _pivot(gram, linear, prior, _first_guess(gram, linear, prior))
+    free = _first_guess(gram, linear, prior) if free is None else free
+    weights, converged = _pivot(gram, linear, prior, free)
     if not converged.all():
         stuck = (~converged).nonzero()[:, 0]
         problem = gram[stuck], linear[stuck], prior[stuck]
@@ -56,25 +61,28 @@ def _first_guess(gram: Tensor, linear: Tensor, prior: Tensor) -> Tensor:
     """Which weights are likely to be positive. Cheap steps here save costly factorisations."""
     if gram.shape[1] < 400:
         return torch.ones_like(prior, dtype=torch.bool)
-    # Projected gradient steps, each class scaled by a bound on its own curvature.
-    curvature = _times(gram.abs(), prior.clamp(min=1e-12).reciprocal()) * prior + RIDGE
+    # Accelerated projected gradient steps, each class scaled by a bound on its own curvature.
+    size = gram.diagonal(dim1=1, dim2=2).sqrt() + RIDGE
+    curvature = _times(gram.abs(), 1 / size) * size + RIDGE
+    mass, summed = prior.clamp(min=1e-12), prior.any(1, keepdim=True)
     weights = ahead = torch.ones_like(prior)
-    pull = prior / curvature
     for step in range(25):
         point = ahead - (_times(gram, ahead) - linear) / curvature
-        order = (point / pull).nan_to_num(0, 0, 0).argsort(descending=True)
-        mass, rate = ((prior * part).gather(1, order).cumsum(1) for part in (point, pull))
-        level = ((mass - 1) / rate).amax(1, keepdim=True)
-        previous, weights = weights, (point - level * pull).clamp(min=0)
+        projected = project_simplex(mass * point, mass**2 / curvature) / mass
+        previous, weights = weights, torch.where(summed, projected, point.clamp(min=0))
         ahead = weights + step / (step + 3) * (weights - previous)
     return weights > 0
+
+
+def _along(normal: Tensor, amount: Tensor) -> Tensor:
+    return amount / _dot(normal, normal).clamp(min=TINY)
 
 
 def _on_plane(factor: Tensor, pull: Tensor, prior: Tensor, total: Tensor | float) -> Tensor:
     """x with (factor factorᵀ) x = pull − ν prior, for the ν that makes priorᵀx = total."""
     half = torch.linalg.solve_triangular(factor, torch.stack([pull, prior], 1).mT, upper=False)
     free, normal = half[..., 0], half[..., 1]
-    free = free - normal * (_dot(normal, free) - total) / _dot(normal, normal)
+    free = free - normal * _along(normal, _dot(normal, free) - total)
     return torch.linalg.solve_triangular(factor.mT, free[..., None], upper=True)[..., 0]
 
 
@@ -101,9 +109,9 @@ def _solve_face(gram: Tensor, linear: Tensor, prior: Tensor, free: Tensor) -> Te
 def _downhill(gram: Tensor, linear: Tensor, prior: Tensor, weights: Tensor, mask: Tensor) -> Tensor:
     """Minus the Lagrangian's gradient, with the multiplier that suits the classes in `mask`."""
     pull, normal = linear - _times(gram, weights), prior * mask
-    pull = pull - prior * _dot(normal, pull) / _dot(normal, normal)
+    pull = pull - prior * _along(normal, _dot(normal, pull))
     pull = pull + RIDGE * (1 - weights)
-    return pull - prior * _dot(normal, pull) / _dot(normal, normal)
+    return pull - prior * _along(normal, _dot(normal, pull))
 
 
 def _pivot(gram: Tensor, linear: Tensor, prior: Tensor, free: Tensor) -> Solution:
@@ -130,9 +138,8 @@ def _pivot(gram: Tensor, linear: Tensor, prior: Tensor, free: Tensor) -> Solutio
 
 def _interior_point(gram: Tensor, linear: Tensor, prior: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Primal-dual path following: the weights, which of them are positive, and convergence."""
-    weights = torch.ones_like(prior) / prior.sum(1, keepdim=True)
+    weights = torch.ones_like(prior)
     slack = (_times(gram, weights) - linear).abs().amax(1, keepdim=True).expand_as(prior) + 1e-6
-    everywhere = torch.ones_like(prior)
     for _ in range(100):
         gap = (weights * slack).mean(1, keepdim=True)
         moving = gap > 1e-21
@@ -140,7 +147,7 @@ def _interior_point(gram: Tensor, linear: Tensor, prior: Tensor) -> tuple[Tensor
             break
         factor = torch.linalg.cholesky_ex(gram + torch.diag_embed(slack / weights + RIDGE)).L
         barrier = 0.1 * gap / weights
-        pull = _downhill(gram, linear, prior, weights, weights.clamp(max=everywhere)) + barrier
+        pull = _downhill(gram, linear, prior, weights, weights.clamp(max=1)) + barrier
         step = _on_plane(factor, pull, prior, 1 - _dot(prior, weights))
         slack_step = barrier - slack - slack / weights * step
         steepest = torch.cat([-step / weights, -slack_step / slack], 1).amax(1, keepdim=True)

@@ -13,8 +13,9 @@ from ..core.correction import Corrector, class_weights
 from ..core.inputs import Array, log_probabilities
 from ..core.numerics import as_result, plain_torch, result_dtype
 from ..core.storage import PathLike, State, load_state, moved, save_state, stamp, unstamp
-from ..estimators.base import Estimator, Evidence, Fit, diagonal
-from ..estimators.shrinkage import safe_prior
+from ..estimators.base import Estimator, Evidence, Fit
+from ..estimators.shrinkage import posterior_mix
+from ..core.squares import diagonal
 
 FORMAT_VERSION = 1
 STORED = (
@@ -83,7 +84,7 @@ class Estimate:
     def safe_weights(self) -> Tensor:
         if len(self.evidence.known) == 1:
             return self.weights
-        prior = safe_prior(self._fit.noise(), self.evidence.known_prior)
+        prior = posterior_mix(self._fit.noise(), self.evidence).population.maximum(0.02*self.evidence.known_prior); prior=prior/prior.sum()
         return class_weights(self.source_prior, self._widen(prior))
 
     @cached_property

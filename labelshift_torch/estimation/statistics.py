@@ -172,6 +172,7 @@ class ShiftStatistics:
             self.plan.seed,
             *collector.snapshot(),
             applied_weights,
+            train_prior is None,
         )
         return Estimate.from_evidence(estimator, evidence, collector.device, class_names)
 

@@ -28,8 +28,9 @@ class Evidence:
     hard: Sums | None = None
     source: Rows | None = None
     target: Rows | None = None
-    labelled_target: Rows | None = None
+    target_counts: Tensor | None = None  # [K] target rows with a label, which `target` leaves out
     applied_weights: Tensor | None = None  # [K] the β that the model was trained with
+    prior_is_sampled: bool = False  # whether `source_prior` is only the validation mix
 
     @cached_property
     def known(self) -> Tensor:
@@ -49,9 +50,10 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Noise:
-    """A normal approximation to an estimate of the known classes' mix, before any constraint.
+    """A normal approximation to an estimate of the target rows' own mix of the known classes.
 
-    Each covariance is [k, k], or only its diagonal [k] for very many classes.
+    `centre` sums to 1 but may be negative. Each covariance is [k, k], or for very many classes only
+    its diagonal [k]. Neither counts the chance by which the rows' mix differs from the population's.
     """
 
     centre: Tensor
@@ -64,6 +66,15 @@ class Noise:
 
 
 @dataclass(frozen=True)
+class Posterior:
+    """Beliefs about the known classes [k], after shrinking an estimate by its noise."""
+
+    rows_mix: Tensor  # the mean of the target rows' own mix
+    population: Tensor  # the mean of the mix that they were drawn from
+    variance: Tensor  # of the latter
+
+
+@dataclass(frozen=True)
 class Fit:
     """An estimator's answer for the known classes."""
 
@@ -71,6 +82,7 @@ class Fit:
     converged: bool
     noise: Callable[[], Noise]  # worked out only when asked for
     calibration: Calibration | None = None
+    posterior: Posterior | None = None  # if `prior` is already its mean
 
 
 @runtime_checkable
@@ -80,7 +92,3 @@ class Estimator(Protocol):
     max_classes: ClassVar[int | None]
 
     def fit(self, evidence: Evidence) -> Fit: ...
-
-
-def diagonal(covariance: Tensor) -> Tensor:
-    return covariance if covariance.ndim == 1 else covariance.diagonal()

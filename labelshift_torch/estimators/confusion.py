@@ -1,12 +1,19 @@
 """Estimators that need only the confusion matrix C and the target's mean prediction μ."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
-from ..core.least_squares import match_moments
+from ..core import squares
+from ..core.least_squares import gram_of, match_moments
+from ..core.likelihood import Likelihood
+from ..core.mixture import Mixture
+from ..core.rows import Rows
+from ..core.simplex import solve_simplex
 from .base import MATRIX_CLASSES, Evidence, Fit
 from .moments import Moments
 
@@ -39,3 +46,75 @@ class HardBBSE(BBSE):
 
     name: ClassVar[str] = "bbse-hard"
     needs: ClassVar[str] = "hard"
+
+
+@dataclass(frozen=True)
+class KL:
+    """min KL(μ ‖ Cβ) over β ≥ 0, Σβp = 1: the likelihood of the target's soft class counts."""
+
+    name: ClassVar[str] = "kl"
+    needs: ClassVar[str] = "soft"
+    max_classes: ClassVar[int | None] = MATRIX_CLASSES
+
+    def fit(self, evidence: Evidence) -> Fit:
+        moments, start = Moments.of(evidence, evidence.soft), evidence.known_prior
+        # A predicted class that no validation row ever got says nothing about the mix.
+        seen = moments.class_means.amax(0) > 1e-25
+        table = moments.class_means.mT[seen]
+        likelihood = Likelihood(Rows(table, len(start)), table, torch.ones_like(start))
+        shares = moments.target_mean[seen] + 1e-100
+        prior, converged = Mixture(likelihood, torch.zeros_like(start), shares).maximise(start)
+        return _as_fit(moments, prior / start, converged)
+
+
+@dataclass(frozen=True)
+class RLLS:
+    """min ‖μ − Cβ‖ + alpha·ρ·‖β − 1‖ over β ≥ 0, rescaled (Azizzadenesheli et al. 2019).
+
+    ρ bounds the error of C with probability 1 − delta.
+    """
+
+    alpha: float = 0.01
+    delta: float = 0.05
+
+    name: ClassVar[str] = "rlls"
+    needs: ClassVar[str] = "soft"
+    max_classes: ClassVar[int | None] = MATRIX_CLASSES
+
+    def __post_init__(self) -> None:
+        if not (self.alpha >= 0 and 0 < self.delta < 1):
+            raise ValueError(f"RLLS needs alpha ≥ 0 and 0 < delta < 1; got {self}")
+
+    def fit(self, evidence: Evidence) -> Fit:
+        moments = Moments.of(evidence, evidence.soft)
+        tail = 2 * math.log(2 * len(evidence.counts) / self.delta) / float(evidence.counts.sum())
+        penalty = self.alpha * (tail + 3 * math.sqrt(tail))
+        weights, converged = _minimise_norms(moments.joint, moments.target_mean, penalty)
+        return _as_fit(moments, weights + 1e-100, converged)
+
+
+def _minimise_norms(joint: Tensor, mean: Tensor, penalty: float) -> tuple[Tensor, bool]:
+    """The optimum is a ridge solution whose ridge is penalty·‖μ − Cβ‖ / ‖β − 1‖: a root in one
+    variable, found by secant steps on its logarithm, kept inside a bracket."""
+    gram, linear = gram_of(joint[None])[0], mean @ joint
+    weights, shift = torch.ones_like(linear), mean - joint.sum(1)
+    if (shift @ joint).norm() <= penalty * shift.norm():
+        return weights, True
+    scale = math.log(float(gram.trace()) / len(gram))
+    low, high, free = scale - 25, scale + 25, None
+    point, earlier = scale - 4, None
+    for _ in range(60):
+        ridge = math.exp(point)
+        system = squares.plus_diagonal(gram, ridge)[None]
+        found = solve_simplex(system, linear[None] + ridge, torch.zeros_like(system[:, 0]), free)
+        moved, weights, free = found.weights[0] - weights, found.weights[0], found.weights > 0
+        wanted = penalty * (mean - joint @ weights).norm() / (weights - 1).norm().clamp(min=1e-100)
+        excess = math.log(float(wanted) + 1e-100) - point
+        if abs(excess) < 1e-4 or high - low < 1e-4 or (earlier and moved.abs().max() < 1e-8):
+            return weights, bool(found.converged)
+        low, high = (point, high) if excess > 0 else (low, point)
+        slope = (excess - earlier[1]) / (point - earlier[0]) if earlier else -1.0
+        earlier, point = (point, excess), point - excess / min(slope, -1e-2)
+        if not low < point < high:
+            point = (low + high) / 2
+    return weights, False

@@ -42,37 +42,40 @@ class Moments:
 
     def noise(self, prior: Tensor) -> Noise:
         """The delta method around the estimate `prior` [k]."""
-        known, rows = self.evidence.known, self.evidence.num_target
-        counts = self.evidence.counts[known]
-        mix = (rows * prior + 0.5) / (rows + 0.5 * len(prior))
-        shares = torch.stack([mix**2 / counts, mix / rows])
-        residual = self.target_mean - prior @ self.class_means
-        variances = self.class_variances()
-        if len(known) > COVARIANCE_CLASSES:
-            own = self.class_means.gather(1, known[:, None])[:, 0].clamp(min=1e-6)
-            validation, target = (shares @ variances)[:, known] / own**2
-            return Noise(prior + residual[known] / own, validation, target + mix * (1 - mix) / rows)
-        return linear_noise(
-            self.class_means, residual, pooled_covariance(variances, shares), prior, mix, rows
-        )
+        variances, shares = self.class_variances(), noise_shares(self.evidence, prior)
+        whole = len(prior) <= COVARIANCE_CLASSES
+        errors = pooled_covariance(variances, shares) if whole else shares @ variances
+        return linear_noise(self.class_means, self.target_mean, errors, prior)
 
 
-def linear_noise(
-    class_means: Tensor, residual: Tensor, errors: Tensor, prior: Tensor, mix: Tensor, rows: int
-) -> Noise:
-    """Noise of the least-squares q in class_meansᵀ q = target mean, with Σq = 1.
+def smoothed(mix: Tensor, rows: float) -> Tensor:
+    """A mix to take variances at: a share estimated as zero is not known to be zero."""
+    return (rows * mix + 0.3) / (rows + 0.3 * len(mix))
+
+
+def noise_shares(evidence: Evidence, prior: Tensor) -> Tensor:
+    """How much of each class's covariance the validation and target means carry: [2, k]."""
+    mix = smoothed(prior, evidence.num_target)
+    return torch.stack([mix**2 / evidence.counts[evidence.known], mix / evidence.num_target])
+
+
+def linear_noise(class_means: Tensor, target_mean: Tensor, errors: Tensor, prior: Tensor) -> Noise:
+    """Noise of the least-squares q in q @ class_means = target_mean, with Σq = 1.
 
     `errors` [2, F, F] are the covariances that validation and target rows add to the equations.
+    Given only their diagonals [2, F], each class is solved for as if the others were known.
     """
-    classes = len(prior)
+    classes, residual = len(prior), target_mean - prior @ class_means
     centred = class_means - class_means.mean(0)
-    gram = centred @ centred.mT
     ridge = 1e-10 * class_means.square().sum() / classes + 1e-100
+    if errors.ndim == 2:
+        solver = centred.div_(centred.square().sum(1, keepdim=True) + ridge)
+        return Noise(prior + solver @ residual, *(errors @ solver.square_().mT))
+    gram = centred @ centred.mT
     identity = torch.eye(classes, dtype=gram.dtype, device=gram.device)
-    plane = identity - 1 / classes
-    inverse = torch.linalg.solve(gram + ridge * identity + gram.trace() / classes**2, plane)
+    system = gram + ridge * identity + gram.trace() / classes**2
+    inverse = torch.linalg.solve(system, identity - 1 / classes)
     solver = inverse @ centred
     validation, target = solver @ errors @ solver.mT
     unseen = ridge * inverse  # about 1 along directions that the equations do not see, else 0
-    sampling = (torch.diag(mix) - torch.outer(mix, mix)) / rows
-    return Noise(prior + solver @ residual, validation + unseen @ unseen.mT, target + sampling)
+    return Noise(prior + solver @ residual, validation + unseen @ unseen.mT, target)

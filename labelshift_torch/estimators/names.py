@@ -1,16 +1,17 @@
 """The one table of method names."""
 
 from .base import Estimator
-from .confusion import BBSE, HardBBSE
+from .confusion import BBSE, KL, RLLS, HardBBSE
+from .likelihood import MLLS, Auto
 
-METHODS: dict[str, type[Estimator]] = {kind.name: kind for kind in (BBSE, HardBBSE)}
-METHODS["auto"] = BBSE
+_KINDS: tuple[type[Estimator], ...] = (BBSE, HardBBSE, RLLS, KL, MLLS, Auto)
+METHODS = {kind.name: kind for kind in _KINDS}
 
 
 def as_estimator(method: str | Estimator) -> Estimator:
     if isinstance(method, str) and method in METHODS:
         return METHODS[method]()
-    if isinstance(method, Estimator) and not isinstance(method, type):
+    if not isinstance(method, str | type) and isinstance(method, Estimator):
         return method
     raise ValueError(
         f"method must be one of {', '.join(map(repr, METHODS))}, or an estimator object; "

@@ -1,0 +1,103 @@
+"""Estimators that calibrate the classifier and use the likelihood of every target row."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..core.calibration import KINDS, FittedCalibration, fit_parameters
+from ..core.inputs import check_choice
+from ..core.mixture import Mixture
+from ..core.rows import TOP_SCORES
+from .base import Evidence, Fit
+from .posterior_equations import PosteriorEquations
+from .shrinkage import posterior_mix
+
+
+def _calibrated(evidence: Evidence, kind: str) -> tuple[FittedCalibration, Mixture]:
+    source, target = evidence.source, evidence.target
+    assert source is not None and target is not None
+    calibration = fit_parameters(source, kind, evidence.source_prior, evidence.applied_weights)
+    labelled = torch.zeros_like(evidence.counts)
+    if evidence.target_counts is not None:
+        # If only a sample of the unlabelled rows was kept, labelled rows count for as much less.
+        unlabelled = evidence.num_target - float(evidence.target_counts.sum())
+        kept = len(target) / unlabelled if unlabelled else 1.0
+        labelled = evidence.widen(evidence.target_counts[evidence.known] * kept)
+    return calibration, Mixture(calibration.likelihood(target), labelled)
+
+
+def _equations(
+    evidence: Evidence, calibration: FittedCalibration, mixture: Mixture
+) -> PosteriorEquations:
+    return PosteriorEquations(evidence, calibration, mixture.likelihood.in_float64(), mixture.counts)
+
+
+def _check_top_scores(top_scores: int | None) -> None:
+    if top_scores is not None and not (isinstance(top_scores, int) and top_scores >= 1):
+        raise ValueError(f"top_scores must be a positive whole number or None; got {top_scores!r}")
+
+
+@dataclass(frozen=True)
+class MLLS:
+    """max Σ_i log Σ_y q(y) p(x_i|y) over the simplex (Saerens et al. 2002; Alexandari et al. 2020).
+
+    `calibration` is "none", "temperature", "bcts" (a temperature and class biases), "vector" or
+    "shrunk" (that of `Auto`). Past 256 classes each row keeps `top_scores` scores; None keeps all.
+    """
+
+    calibration: str = "bcts"
+    top_scores: int | None = TOP_SCORES
+
+    name: ClassVar[str] = "mlls"
+    needs: ClassVar[str] = "scores"
+    max_classes: ClassVar[int | None] = None
+
+    def __post_init__(self) -> None:
+        check_choice(self.calibration, "calibration", KINDS)
+        _check_top_scores(self.top_scores)
+
+    def fit(self, evidence: Evidence) -> Fit:
+        calibration, mixture = _calibrated(evidence, self.calibration)
+        mix, converged = mixture.maximise(evidence.widen(evidence.known_prior))
+        prior = mix[evidence.known]
+        return Fit(
+            prior,
+            converged,
+            lambda: _equations(evidence, calibration, mixture).noise(prior),
+            calibration.map,
+        )
+
+
+@dataclass(frozen=True)
+class Auto:
+    """The posterior mean of the target rows' mix, with both calibration and shift shrunk by their
+    evidence. `top_scores` is as for `MLLS`."""
+
+    top_scores: int | None = TOP_SCORES
+
+    name: ClassVar[str] = "auto"
+    needs: ClassVar[str] = "scores"
+    max_classes: ClassVar[int | None] = None
+
+    def __post_init__(self) -> None:
+        _check_top_scores(self.top_scores)
+
+    def fit(self, evidence: Evidence) -> Fit:
+        calibration, mixture = _calibrated(evidence, "shrunk")
+        equations = _equations(evidence, calibration, mixture)
+        prior = _interior_start(evidence, mixture)
+        # The noise depends on the mix, so it is taken again at the first answer.
+        for _ in range(2):
+            noise = equations.noise(prior)
+            posterior = posterior_mix(noise, evidence)
+            prior = posterior.rows_mix
+        return Fit(prior, True, lambda: noise, calibration.map, posterior)
+
+
+def _interior_start(evidence: Evidence, mixture: Mixture) -> Tensor:
+    """Near the likeliest mix, but held off the boundary by half a row for each class."""
+    padding = evidence.widen(torch.full_like(evidence.known_prior, 0.5))
+    padded = Mixture(mixture.likelihood, mixture.counts + padding)
+    return padded.approach(evidence.widen(evidence.known_prior), 20, 1e-4)[0][evidence.known]

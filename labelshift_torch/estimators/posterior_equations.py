@@ -1,0 +1,113 @@
+"""A likelihood estimate as moment equations, which gives its noise and a check on calibration.
+
+Let h(x) be the posterior at a mix near the target's. Its target mean is M q, where M[:, y] is the
+mean of h in class y. The calibration predicts M smoothly, and the validation labels measure it
+without bias. The two are blended by how clearly the labels contradict the prediction.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core import squares
+from ..core.calibration import FittedCalibration
+from ..core.likelihood import Likelihood
+from .base import Evidence, Noise
+from .moments import smoothed
+
+RIDGE = 1e-6
+
+
+class ClassMeans(NamedTuple):
+    """M, and the covariances that sampling within classes adds to M q and to the target's mean."""
+
+    matrix: Tensor
+    validation: Tensor
+    target: Tensor
+
+
+@dataclass(frozen=True)
+class PosteriorEquations:
+    evidence: Evidence
+    calibration: FittedCalibration
+    target: Likelihood  # in float64
+    labelled: Tensor  # [K] counts of labelled target rows, on the scale of `target`
+
+    @cached_property
+    def source(self) -> Likelihood:
+        assert self.evidence.source is not None
+        return self.calibration.likelihood(self.evidence.source).in_float64()
+
+    @cached_property
+    def counts(self) -> Tensor:
+        return self.source.rows.label_counts()
+
+    def noise(self, prior: Tensor) -> Noise:
+        """One Newton step from the estimate `prior` [k], and its covariance."""
+        evidence, known = self.evidence, self.evidence.known
+        mix = evidence.widen(smoothed(prior, evidence.num_target))
+        unlabelled = len(self.target)
+        rows = unlabelled + float(self.labelled.sum())
+        shares = mix**2 / self.counts.clamp(min=1), mix / max(unlabelled, 1)
+
+        predicted, measured = self._predicted(mix, shares), self._measured(mix, shares)
+        weights = (mix / self.counts.clamp(min=1))[self.source.rows.labels]
+        misfit = mix * (self.source.column_sums(weights / self.source.marginal(mix)) - 1)
+        surprise = (misfit**2 / (squares.diagonal(predicted.validation) + 1e-12))[known].mean()
+        trust = (1 - 1 / surprise).clamp(min=0)  # James and Stein's share for the measurement
+        matrix, validation, target = (a.lerp(b, trust) for a, b in zip(predicted, measured))
+
+        share = unlabelled / rows
+        posteriors = mix * self.target.column_sums(1 / self.target.marginal(mix))
+        residual = (posteriors + self.labelled) / rows - mix - share * trust * misfit
+        fitted = self.calibration.count_covariance(self.target.rows, mix) / rows**2
+        validation = (1 - trust) ** 2 * fitted + share**2 * trust * validation
+        matrix = squares.plus_diagonal(share * matrix, 1 - share + RIDGE)
+        solver = squares.inverse(squares.restricted(matrix, known))
+        errors = validation, share**2 * target
+        covariances = [squares.sandwich(solver, squares.restricted(e, known)) for e in errors]
+        covariances[0] += _unseen(solver)
+        return Noise(mix[known] + squares.times(solver, residual[known]), *covariances)
+
+    def _predicted(self, mix: Tensor, shares: tuple[Tensor, Tensor]) -> ClassMeans:
+        """From all rows of both sides, each counting for a class by its probability of being it."""
+        pooled = len(self.target) * mix + self.counts
+        sides = [(side, side.marginal(mix), side.marginal(pooled)) for side in (self.source, self.target)]
+        # p(x|y) is L[x, y] / marginal(pooled), over its sum.
+        sizes = sum(side.column_sums(1 / overall) for side, _, overall in sides)
+        assert isinstance(sizes, Tensor)
+        sizes = sizes.clamp(min=1e-100)
+        first = sum(side.gram(own.rsqrt() * overall.rsqrt()) for side, own, overall in sides)
+        second = [
+            sum(side.gram((side.marginal(s / sizes) / overall).sqrt() / own) for side, own, overall in sides)
+            for s in shares
+        ]
+        return _class_means(squares.scaled(mix, first, 1 / sizes), second, mix, shares)
+
+    def _measured(self, mix: Tensor, shares: tuple[Tensor, Tensor]) -> ClassMeans:
+        source, sizes = self.source, self.counts.clamp(min=1)
+        own, labels = source.marginal(mix), source.rows.labels
+        matrix = squares.scaled(mix, source.sums_by_label(1 / own), 1 / sizes)
+        second = [source.gram((share / sizes)[labels].sqrt() / own) for share in shares]
+        return _class_means(matrix, second, mix, shares)
+
+
+def _class_means(
+    matrix: Tensor, second: list[Tensor], mix: Tensor, shares: tuple[Tensor, Tensor]
+) -> ClassMeans:
+    validation, target = (
+        squares.scaled(mix, moment, mix) - squares.sandwich(matrix, share)
+        for moment, share in zip(second, shares, strict=True)
+    )
+    return ClassMeans(matrix, validation, target)
+
+
+def _unseen(solver: Tensor) -> Tensor:
+    """A variance of about 1 along directions that the equations do not see, and else about 0."""
+    blind = RIDGE * solver
+    if blind.ndim == 2:
+        blind = blind - blind.mean(0)
+    return squares.sandwich(blind, torch.ones_like(squares.diagonal(blind)))
