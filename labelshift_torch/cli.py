@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import io
 import json
 import os
 import sys
@@ -23,6 +24,8 @@ PLOT_ENDINGS = (".png", ".svg", ".pdf")
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe may not take every class name
     try:
         options.command(options)
     except ModuleNotFoundError as error:

@@ -66,14 +66,13 @@ def main():
     rows = splits.split(data, args.seed)
     true_mix = tweak_one(data.num_classes, 0.5, label=args.seed % data.num_classes).numpy()
     target_rows = rows.draw_target(data, true_mix, 10_000, args.seed)
-    augment = args.network == "resnet"
-    train = Batches(data, rows.train, device, batch_size, shuffle=True, augment=augment)
+    train = Batches(data, rows.train, device, batch_size, shuffle=True, augment=True)
     validation = Batches(data, rows.validation, device)
     unlabelled = Batches(data, target_rows, device, labelled=False)
 
     def fit(network, epochs, learning_rate, callbacks=()):
         L.seed_everything(args.seed + epochs, verbose=False)
-        model = Classifier(copy.deepcopy(network), learning_rate)
+        model = Classifier(copy.deepcopy(network).train(), learning_rate)
         trainer = L.Trainer(
             max_epochs=epochs,
             callbacks=list(callbacks),

@@ -14,6 +14,7 @@ from .settings import (
     ClassPath,
     DataSettings,
     Phase,
+    Reweighting,
     Stream,
     Study,
     Sweep,
@@ -38,11 +39,12 @@ def read_study(path: str | Path, overrides: Sequence[str] = ()) -> Study:
         parsed = parser.parse_args(["--config", str(path), *overrides])
     except ArgumentError as error:
         raise ValueError(f"{path}: {error}") from None
-    values = yaml.safe_load(parser.dump(parsed, skip_none=False))
+    values = yaml.safe_load(parser.dump(parsed, skip_unset=False))
     for key, kind in (
         ("data", DataSettings),
         ("train", Phase),
         ("finetune", Phase),
+        ("reweighting", Reweighting),
         ("stream", Stream),
     ):
         values[key] = kind(**values[key])
@@ -68,7 +70,7 @@ def instantiate(base: type, spec: ClassPath, **init_args: Any) -> Any:
     spec = {**spec, "init_args": {**spec.get("init_args", {}), **init_args}}
     parser = _class_parser(base)
     try:
-        return parser.instantiate_classes(parser.parse_object({"it": spec})).it
+        return parser.instantiate(parser.parse_object({"it": spec})).it
     except ArgumentError as error:
         raise ValueError(f"{spec['class_path']}: {error}") from None
 

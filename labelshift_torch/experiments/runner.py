@@ -101,7 +101,7 @@ def _jobs(bench: Bench, store: Store) -> Iterator[Job]:
     if "extra-epochs" in study.corrections and study.target:
         yield Job("extra epochs", longer, partial(_train, bench, base))
     for shift, correction in product(study.targets(), study.corrections):
-        finetune = study.finetune if correction in FINE_TUNED else None
+        finetune = (study.finetune, study.reweighting) if correction in FINE_TUNED else None
         model = longer if correction == "extra-epochs" else base
         for method in study.estimators if correction in NEED_ESTIMATOR else [None]:
             trial = {

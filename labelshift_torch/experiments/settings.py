@@ -116,6 +116,23 @@ class Sweep:
 
 
 @dataclass
+class Reweighting:
+    """How fine-tuning uses the weights; see `LabelShiftCallback`.
+
+    Args:
+        loss: Weight each row's loss, or train with the logit-adjusted loss.
+        shrink: Shrink estimated weights toward 1 by their own noise.
+    """
+
+    loss: Literal["weighted", "logits"] = "weighted"
+    shrink: bool = True
+
+    @property
+    def reweight(self) -> bool | str:
+        return self.loss == "weighted" or self.loss
+
+
+@dataclass
 class Stream:
     """Batches whose mix moves between Dirichlet draws, for `PriorTracker` to follow.
 
@@ -149,6 +166,7 @@ class Study:
     network: Literal["mlp", "cnn", "resnet"] = "mlp"
     train: Phase = field(default_factory=Phase)
     finetune: Phase = field(default_factory=Phase)
+    reweighting: Reweighting = field(default_factory=Reweighting)
     source: list[Sweep] = field(default_factory=list)
     target: list[Sweep] = field(default_factory=list)
     stream: Stream = field(default_factory=Stream)

@@ -141,14 +141,12 @@ class Bench:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Hold back the banners and tips that Lightning would print for each of hundreds of fits."""
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    levels = [logger.level for logger in loggers]
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.INFO))
     try:
-        for logger in loggers:
-            logger.setLevel(logging.WARNING)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PossibleUserWarning)
+            warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch
             yield
     finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+        logging.disable(level)

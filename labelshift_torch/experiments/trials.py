@@ -57,7 +57,8 @@ def run_trial(
         callback = reweighting_callback(bench, target, method or "bbse")
         model, found = bench.fit(study.finetune, model, [callback]), callback.estimate
     elif correction == "true-weights":
-        model = bench.fit(study.finetune, model, [FixedWeights(true_mix / bench.train_prior)])
+        true_weights = FixedWeights(true_mix / bench.train_prior, study.reweighting.reweight)
+        model = bench.fit(study.finetune, model, [true_weights])
     elif method is not None:
         validation, unlabelled = bench.logits(model, splits.validation, target)
         found = estimate(
@@ -94,6 +95,8 @@ def reweighting_callback(bench: Bench, target: np.ndarray, method: str) -> Label
     return LabelShiftCallback(
         target=Batches(bench.data, target, bench.device, labelled=False),
         method=method,
+        reweight=bench.study.reweighting.reweight,
+        shrink=bench.study.reweighting.shrink,
         train_prior=bench.train_prior,
         class_names=bench.data.class_names,
         check="off",

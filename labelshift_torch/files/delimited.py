@@ -2,8 +2,8 @@
 
 import codecs
 import csv
-import io
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,6 +18,9 @@ from .table import LABEL_NAMES, Batch, TableOutputs
 DELIMITERS = ";\t|,"  # the comma comes last, since it may be the decimal mark
 HEAD_LINES = 60  # the header must be among these
 LONGEST_LINE = 2**23
+WHOLE = re.compile(r"\s*[+-]?\d+\s*")
+# A name, and under it one number a row, whose comma is a decimal mark.
+ONE_COLUMN = re.compile(r"[^,;\t|]*[^\d\s,;|][\r\n]+(-?\d+(,\d+([eE][+-]?\d+)?)?[\r\n]+)+")
 
 
 class CsvOutputs(TableOutputs):
@@ -26,7 +29,8 @@ class CsvOutputs(TableOutputs):
     def __init__(self, path: Path, ids: Sequence[str] = (), encoding: str = "utf-8") -> None:
         self.path, self.encoding = path, codecs.lookup(encoding).name
         lines = self._head()
-        self.delimiter, header_row, header = self._find_header(lines)
+        self.delimiter = _find_delimiter(lines)
+        header_row, header = self._find_header(_split(lines, self.delimiter))
         self.block_size = max(2**19, 256 * max(map(len, lines)))
         super().__init__(path, header, header_row, ids)
 
@@ -46,45 +50,31 @@ class CsvOutputs(TableOutputs):
             "(Excel's plain CSV: --encoding cp1252; its Unicode text: --encoding utf-16)"
         )
 
-    def _find_header(self, lines: list[str]) -> tuple[str, int, list[str]]:
-        """The delimiter, and the header's row and cells.
+    def _find_header(self, records: list[list[str]]) -> tuple[int, list[str]]:
+        """The header's row and cells.
 
-        The header is the last row of text before the numbers start. Where classes are named by
-        numbers, it is the first row with a 'label' cell, or the first with whole numbers alone.
+        It is the row with a 'label' cell, else the last full row of text before the numbers start.
+        Where classes are named by numbers, it is the first row whose numbers are all whole.
         """
-        splits = {mark: self._split(lines, mark) for mark in DELIMITERS}
-        delimiter = max(splits, key=lambda mark: _regularity(splits[mark]))
-        if not _regularity(splits[delimiter]):
-            delimiter = ";"  # one column, in which a comma can only be a decimal mark
-        rows = [
-            (place, cells) for place, cells in enumerate(splits[delimiter], 1) if _filled(cells)
-        ]
+        rows = [(place, cells) for place, cells in enumerate(records, 1) if _filled(cells)]
         if not rows:
             raise self.fault("is empty")
         usual = np.median([_filled(cells) for _, cells in rows[len(rows) // 2 :]])
         header = None
         for place, cells in rows:
-            if any(folded(cell) in LABEL_NAMES for cell in cells) and _filled(cells) > 1:
-                return delimiter, place, cells
-            numbers = NumberReader.numbers_among(pa.array(cells)).is_valid().to_pylist()
-            numerals = [cell for cell, is_number in zip(cells, numbers, strict=True) if is_number]
-            wide = _filled(cells) >= max(min(usual, 2), usual - 1)
-            if wide and (
-                not numerals
-                or (header is None and all(re.fullmatch(r"\s*[+-]?\d+\s*", n) for n in numerals))
-            ):
-                header = delimiter, place, cells
-            elif numerals and (wide or header):
+            full = _filled(cells) >= max(min(usual, 2), usual - 1)  # a title is not
+            if _filled(cells) > 1 and any(folded(cell) in LABEL_NAMES for cell in cells):
+                return place, cells
+            texts = pa.array(cells)
+            numerals = texts.filter(NumberReader.numbers_among(texts).is_valid()).to_pylist()
+            could_be_names = header is None and all(map(WHOLE.fullmatch, numerals))
+            if full and (not numerals or could_be_names):
+                header = place, cells
+            elif numerals and (full or header):
                 break
         if header is None:
             raise self.fault("needs a header row that names each score column's class", rows[0][0])
         return header
-
-    def _split(self, lines: list[str], delimiter: str) -> list[list[str]]:
-        try:
-            return list(csv.reader(io.StringIO("".join(lines), newline=""), delimiter=delimiter))
-        except csv.Error:
-            return []
 
     def _batches(self) -> Iterator[Batch]:
         assert self.header_row is not None
@@ -145,9 +135,19 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _regularity(rows: list[list[str]]) -> int:
-    """How many rows share the commonest width, if that is above 1 and a row of text has it too."""
-    rows = [cells for cells in rows if _filled(cells)]
-    widths = np.bincount([0] + [len(cells) for cells in rows])
-    width = len(widths) - 1 - widths[::-1].argmax()
-    return int(widths[width]) if width > 1 else 0
+def _split(lines: list[str], delimiter: str) -> list[list[str]]:
+    try:
+        return list(csv.reader(lines, delimiter=delimiter))
+    except csv.Error:  # a cell past the module's limit: a long line cut at the wrong mark
+        return []
+
+
+def _find_delimiter(lines: list[str]) -> str:
+    """The mark that cuts the most rows into the same number of cells."""
+
+    def regular_rows(mark: str) -> int:
+        widths = Counter(len(cells) for cells in _split(lines, mark) if _filled(cells))
+        count, width = max(((count, width) for width, count in widths.items()), default=(0, 1))
+        return count if width > 1 else 0
+
+    return ";" if ONE_COLUMN.fullmatch("".join(lines) + "\n") else max(DELIMITERS, key=regular_rows)

@@ -15,6 +15,7 @@ from .saved import Chunk, SavedOutputs, clean, folded
 LABEL_NAMES = ("label", "labels")
 # Besides "id" and its like: the names that pandas gives a saved index.
 ID_NAME = re.compile(r"(.*[_ .-])?ids?|idx|index|row|#|unnamed: \d+|__index_level_\d+__|")
+TOTAL_NAMES = ("total", "totals", "grand total", "average")
 SAMPLE_ROWS = 200
 LEAST_EVIDENCE = 5  # rows of whole numbers, before a column is doubted as a score
 
@@ -98,7 +99,7 @@ class TableOutputs(SavedOutputs):
             raise self.fault(
                 "needs a column headed 'label', with each row's true class", self.header_row
             )
-        numbers = NumberReader()
+        numbers, sums, count = NumberReader(), np.zeros(self.width), 0
         for columns, rows in self._filled_batches():
             try:
                 scores = numbers.read([columns[index] for index in self.scores])
@@ -112,12 +113,22 @@ class TableOutputs(SavedOutputs):
                 labels = self.class_indices(
                     coded.dictionary.to_pylist(), coded.indices.to_numpy(), rows, classes
                 )
-            yield Chunk(
-                scores,
-                rows,
-                labels,
-                {self.header[index] or "row": columns[index] for index in self.carried},
-            )
+            carried = {self.header[index] or "row": columns[index] for index in self.carried}
+            chunk = Chunk(scores, rows, labels, carried)
+            with np.errstate(all="ignore"):
+                sums, count = sums + scores.sum(0, np.float64), count + len(rows)
+            yield chunk
+        if _ends_in_totals(chunk, sums, count):
+            raise self.fault("this row holds totals, not one row's scores; remove it", rows[-1])
+
+
+def _ends_in_totals(chunk: Chunk, sums: np.ndarray, count: int) -> bool:
+    """Whether the last row is called a total, or adds up the rows above it."""
+    last = chunk.scores[-1].astype(np.float64)
+    if any(folded(column[-1].as_py()) in TOTAL_NAMES for column in chunk.carried.values()):
+        return True
+    telling = count > LEAST_EVIDENCE and np.isfinite(last).all() and np.count_nonzero(last) > 1
+    return bool(telling and np.allclose(sums - last, last, rtol=1e-3))
 
 
 def _sample_numbers(column: pa.Array) -> np.ndarray:
