@@ -14,6 +14,15 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that Lightning, matplotlib and even torch load only when needed.
 _HOMES = {
+    "BBSE": "estimators.confusion",
+    "KL": "estimators.confusion",
+    "MLLS": "estimators.likelihood",
+    "MMD": "estimators.matching",
+    "RLLS": "estimators.confusion",
+    "Adversarial": "estimators.matching",
+    "Auto": "estimators.likelihood",
+    "DomainClassifier": "estimators.matching",
+    "HardBBSE": "estimators.confusion",
     "Estimate": "estimation.result",
     "FixedWeights": "training.fixed",
     "LabelShiftCallback": "training.callback",
@@ -28,6 +37,7 @@ _HOMES = {
     "plot_weights": "plots",
     "reweighted": "training.weighting",
     "solve_weights": "core.least_squares",
+    "solve_weights_with_status": "core.least_squares",
     "unweighted": "training.weighting",
     "weighted_loss": "training.weighting",
 }

@@ -94,7 +94,10 @@ def _newton(family: Family, pieces: list[Piece], mix: Tensor, prior: Prior) -> F
         for length in (0.5**power for power in range(30)):
             trial = parameters + length * step
             there = derivatives(family, pieces, trial, mix)
-            if there.value - totals @ trial + prior.penalty(trial) <= loss - length * gain / 10 + 2e-3:
+            if (
+                there.value - totals @ trial + prior.penalty(trial)
+                <= loss - length * gain / 10 + 2e-3
+            ):
                 break
         else:
             break  # rounding hides any further gain

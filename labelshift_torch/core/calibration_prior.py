@@ -88,5 +88,7 @@ class Prior:
                 seen = current * residual[inner].square().sum() + pull.relu() + 0.5
                 determined = (1 - current * variance[inner]).sum() + (-pull).relu() + 0.5
                 precision[group] = current * determined / seen
-            prior = replace(self, precision=precision, mean=self.origin + self.trends @ coefficients)
+            prior = replace(
+                self, precision=precision, mean=self.origin + self.trends @ coefficients
+            )
         return prior

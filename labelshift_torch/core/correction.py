@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .calibration import Calibration
+from .calibration_map import Calibration
 from .inputs import Array, as_prior, both_columns, log_probabilities, normalised_logs
 from .numerics import at_least_float32, plain_torch, result_dtype
 
@@ -56,6 +56,9 @@ class Corrector(nn.Module):
     def forward(self, scores: Tensor) -> Tensor:
         scores = scores[:, None] if scores.ndim == 1 else scores
         table = both_columns(at_least_float32(scores.flatten(0, -2)), self.inputs)
-        likelihood = self.calibration.log_likelihood(normalised_logs(table, self.inputs))
-        corrected = (likelihood + self.log_prior.to(likelihood.dtype)).log_softmax(1)
+        corrected = self.from_log_probabilities(normalised_logs(table, self.inputs))
         return corrected.unflatten(0, scores.shape[:-1])
+
+    def from_log_probabilities(self, log_probs: Tensor) -> Tensor:
+        likelihood = self.calibration.log_likelihood(log_probs)
+        return (likelihood + self.log_prior.to(likelihood.dtype)).log_softmax(1)

@@ -57,6 +57,8 @@ class Likelihood:
         labels, classes = self.rows.labels, len(self.scale)
         assert labels is not None
         whole = self.rows.top is None
-        terms = self.table * weights[:, None] if whole else self.rows.at_labels(self.table) * weights
+        terms = (
+            self.table * weights[:, None] if whole else self.rows.at_labels(self.table) * weights
+        )
         sums = self.scale.new_zeros(classes, *terms.shape[1:]).index_add_(0, labels, terms.double())
         return (sums * self.scale).t()

@@ -26,7 +26,9 @@ class Mixture:
 
     def em_step(self, mix: Tensor) -> Tensor:
         inverse = self.row_weights / self.likelihood.marginal(mix)
-        expected = torch.addcmul(self.counts, mix, self.likelihood.column_sums(inverse).clamp_(min=0))
+        expected = torch.addcmul(
+            self.counts, mix, self.likelihood.column_sums(inverse).clamp_(min=0)
+        )
         return expected / expected.sum()
 
     def approach(self, mix: Tensor, cycles: int, tolerance: float) -> tuple[Tensor, bool]:

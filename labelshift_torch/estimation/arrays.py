@@ -20,7 +20,7 @@ def estimate(
     seed: int = 0,
     *,
     class_names: Sequence[str] | None = None,
-    labelled_target: tuple[Array, Array] | None = None,
+    target_labels: Array | None = None,
 ) -> Estimate:
     """Estimate the target's class mix and the weights β from a classifier's outputs.
 
@@ -33,7 +33,7 @@ def estimate(
         inputs: "logits", "probabilities", or "features" ([n, D], for the matching methods).
         seed: fixes every random choice.
         class_names: [K] names for the report and plots.
-        labelled_target: (outputs, labels) of further, randomly drawn target rows.
+        target_labels: [m] labels of a randomly chosen few target rows, and -1 for the others.
 
     >>> val = [[2.0, -2.0], [-2.0, 2.0]]
     >>> estimate(val, [0, 1], val + val[:1] * 2, method="bbse").target_prior
@@ -46,11 +46,9 @@ def estimate(
         classes = _classes_of_features(val_labels, train_prior, class_names)
     statistics = ShiftStatistics(classes, method, inputs, keep_rows=True, seed=seed)
     statistics.names.update(source="val_logits", target="target_logits")
-    statistics.label_names.update(source="val_labels")
+    statistics.label_names.update(source="val_labels", target="target_labels")
     statistics.update_source(source, val_labels)
-    statistics.update_target(target_logits)
-    if labelled_target is not None:
-        statistics.update_labelled_target(*labelled_target)
+    statistics.update_target(target_logits, labels=target_labels)
     return statistics.estimate(train_prior=train_prior, class_names=class_names)
 
 

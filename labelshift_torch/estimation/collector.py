@@ -14,13 +14,14 @@ from ..core.storage import State
 from ..core.sums import Sums
 from ..estimators.base import COVARIANCE_CLASSES, Estimator
 
-SIDES = ("source", "target", "labelled target")
+SIDES = ("source", "target")
+UNLABELLED = -1
 MAX_CLASSES = 1_000_000
 MAX_WAITING = 256  # batches; each costs host memory however small it is
 # How many numbers of each side's rows are kept: for a method that estimates from rows, and for the
 # side sample of one that does not.
-ALL_VALUES, SAMPLE_VALUES = 2**25 + 2**22, 2**21
-SAMPLE_ROWS = 50_000
+ALL_VALUES, SAMPLE_VALUES = 2**26, 2**21
+ALL_ROWS, SAMPLE_ROWS = 2**20, 50_000
 
 Batch = tuple[Tensor, Tensor | None, Tensor | None]  # scores, labels, mask
 
@@ -83,7 +84,7 @@ class Plan:
 
     def capacity(self, width: int) -> int:
         if self.rows == "all":
-            return ALL_VALUES // min(width, 100)
+            return min(ALL_ROWS, ALL_VALUES // width)
         return min(SAMPLE_ROWS, SAMPLE_VALUES // width)
 
 
@@ -100,6 +101,7 @@ class Collector:
         self._counts = torch.zeros(
             len(SIDES), plan.num_classes + 1, dtype=torch.long, device=device
         )
+        self._num_target = self._counts.new_zeros(())
         self._audits = {side: Audit(plan.inputs, device) for side in SIDES}
         self._samples: dict[str, RowSample] = {}
         self._waiting: dict[str, list[Batch]] = {side: [] for side in SIDES}
@@ -146,10 +148,13 @@ class Collector:
         assert table is not None
         plan, audit, counts = self.plan, self._audits[side], self._counts[SIDES.index(side)]
         if labels is not None:
-            labels = audit.labels(labels, plan.num_classes, mask)
+            labelled = mask
+            if side == "target":
+                labelled = labels != UNLABELLED if mask is None else mask & (labels != UNLABELLED)
+            labels = audit.labels(labels, plan.num_classes, labelled)
             counts.index_add_(0, labels, torch.ones_like(labels))
-        else:
-            counts[0] += len(table) if mask is None else mask.sum()
+        if side == "target":
+            self._num_target += len(table) if mask is None else mask.sum()
         size, probes = piece_rows(table.shape[1], self.working_device), []
         for start in range(0, len(table), size):
             piece = slice(start, start + size)
@@ -163,16 +168,19 @@ class Collector:
     ) -> Tensor:
         """Returns a number for each row that is finite if the row is."""
         plan = self.plan
-        scores = both_columns(at_least_float32(table), plan.inputs)
+        scores, kept = both_columns(at_least_float32(table), plan.inputs), mask
+        if side == "target" and labels is not None:  # a labelled target row is only counted
+            kept, labels = labels == plan.num_classes, None
+            kept = kept if mask is None else kept & mask
         if plan.inputs == "features":
             rows = Rows(scores.to(torch.float32, copy=True), plan.num_classes, None, labels)
-            self._sample(side, rows).add(rows, mask)
+            self._sample(side, rows).add(rows, kept)
             return rows.values.abs().amax(1)
         if plan.rows != "none":
             log_probs = normalised_logs(scores, plan.inputs)
             rows = Rows.of(log_probs.float(), plan.top, labels)
-            self._sample(side, rows).add(rows, mask)
-            if not self.sums or side == "labelled target":
+            self._sample(side, rows).add(rows, kept)
+            if not self.sums:
                 return log_probs[:, 0].clone()
         vectors = scores.softmax(1) if plan.inputs == "logits" else scores / scores.sum(1, True)
         for kind, sums in self.sums.items():
@@ -198,22 +206,26 @@ class Collector:
             self._sums_are_lent = False
 
     def counts(self, side: str) -> Tensor:
-        """Rows of each class [K]; unlabelled rows all count in the first."""
+        """Labelled rows of each class [K]."""
         self._flush(side)
         return self._counts[SIDES.index(side), :-1]
+
+    def rows(self, side: str) -> int:
+        self._flush(side)
+        return int(self._num_target if side == "target" else self.counts(side).sum())
 
     def audit(self, side: str) -> Audit:
         self._flush(side)
         return self._audits[side]
 
-    def snapshot(self) -> tuple[Sums | None, Sums | None, Rows | None, Rows | None, Rows | None]:
+    def snapshot(self) -> tuple[Sums | None, Sums | None, Rows | None, Rows | None]:
         """The soft and hard sums and each side's rows, which later updates leave as they are."""
         self._flush(*SIDES)
         self._sums_are_lent = True
-        source, target, labelled = (
+        source, target = (
             self._samples[side].rows() if side in self._samples else None for side in SIDES
         )
-        return self.sums.get("soft"), self.sums.get("hard"), source, target, labelled
+        return self.sums.get("soft"), self.sums.get("hard"), source, target
 
     def merge(self, other: "Collector") -> None:
         self.load(other.state())
@@ -229,6 +241,7 @@ class Collector:
         return {
             "width": self.width,
             "counts": self._counts,
+            "num_target": self._num_target,
             "sums": {kind: vars(sums) for kind, sums in self.sums.items()},
             "audits": {side: [audit.rows, audit.marks] for side, audit in self._audits.items()},
             "samples": samples,
@@ -242,6 +255,7 @@ class Collector:
         device = self.working_device
         self.check_width(state["width"], "the merged rows")
         self._counts += state["counts"].to(device)
+        self._num_target += state["num_target"].to(device)
         for kind, sums in state["sums"].items():
             self.sums[kind].merge(Sums(**sums))
         for side, (rows, marks) in state["audits"].items():

@@ -9,12 +9,19 @@ from torch import Tensor
 from ..core.inputs import INPUTS, Array, as_column, as_prior, as_table, check_choice
 from ..core.numerics import as_result, plain_torch
 from ..core.storage import State, moved, stamp, unstamp
-from ..estimators.base import Estimator, Evidence
+from ..estimators.base import Estimator, Evidence, Fit, Noise
 from ..estimators.names import METHODS, as_estimator
 from .collector import SIDES, Collector, Plan
-from .result import Estimate
+from .findings import Findings
+from .result import Estimate, checked_train_prior
 
 FORMAT_VERSION = 1
+
+
+def _only_class(evidence: Evidence) -> Fit:
+    """With validation rows of one class only, there is nothing to estimate."""
+    prior = evidence.known_prior
+    return Fit(prior, True, Noise(prior, *prior.new_zeros(2, 1, 1)))
 
 
 class ShiftStatistics:
@@ -57,17 +64,18 @@ class ShiftStatistics:
         """Add held-out source rows with their class indices [n]. `mask` [n] marks rows that count."""
         self._update("source", scores, labels, mask)
 
-    def update_target(self, scores: Array, mask: Array | None = None) -> None:
-        """Add unlabelled target rows. `mask` [n] marks rows that count."""
-        self._update("target", scores, None, mask)
+    def update_target(
+        self, scores: Array, mask: Array | None = None, *, labels: Array | None = None
+    ) -> None:
+        """Add target rows. `mask` [n] marks rows that count.
 
-    def update_labelled_target(self, scores: Array, labels: Array) -> None:
-        """Add further target rows, drawn at random, whose labels are known (`mlls` and `auto`)."""
-        if self.estimator.needs != "scores":
+        `auto` and `mlls` can use `labels` [n] for a randomly chosen few, with -1 for all others.
+        """
+        if labels is not None and self.estimator.needs != "scores":
             raise ValueError(
                 f"method {self.estimator.name!r} cannot use target labels; use 'auto' or 'mlls'"
             )
-        self._update("labelled target", scores, labels, None)
+        self._update("target", scores, labels, mask)
 
     def _update(self, side: str, scores: Array, labels: Array | None, mask: Array | None) -> None:
         known_device = self._collector.device if self._collector else None
@@ -99,7 +107,7 @@ class ShiftStatistics:
         return self
 
     def _count(self, side: str) -> int:
-        return 0 if self._collector is None else int(self._collector.counts(side).sum())
+        return 0 if self._collector is None else self._collector.rows(side)
 
     @property
     def source_count(self) -> int:
@@ -151,43 +159,67 @@ class ShiftStatistics:
         """
         estimator = self.estimator if method is None else as_estimator(method)
         self.plan.check_serves(estimator)
-        collector = self._checked_collector()
-        counts, classes = collector.counts("source").double(), self.num_classes
-        source_prior = counts / counts.sum()
-        if train_prior is not None:
-            source_prior = as_prior(train_prior, "train_prior", classes, counts.device)
-            untrained = ((source_prior == 0) & (counts > 0)).nonzero()[:, 0].tolist()
-            if untrained:
-                raise ValueError(
-                    f"train_prior is 0 for classes {untrained}, which have validation rows, so "
-                    "their weights would be infinite. Give them a share, or drop those rows."
-                )
+        if class_names is not None and len(class_names) != self.num_classes:
+            raise ValueError(
+                f"class_names must name each of the {self.num_classes} classes; "
+                f"got {len(class_names)} names"
+            )
+        collector = self._checked_collector(*SIDES)
+        evidence = self._evidence(collector, train_prior, applied_weights)
+        fit = estimator.fit(evidence) if len(evidence.known) > 1 else _only_class(evidence)
+        if not fit.prior.isfinite().all():
+            raise ValueError(
+                f"method {estimator.name!r} found no finite mix for these scores; try method='bbse'"
+            )
+        return Estimate(
+            estimator.name,
+            self.plan.inputs,
+            as_result(evidence.source_prior, collector.device),
+            evidence.num_target,
+            fit.converged,
+            None if class_names is None else [str(name) for name in class_names],
+            evidence.counts,
+            fit.prior,
+            evidence.prior_is_sampled,
+            Findings(evidence, fit),
+        )
+
+    @plain_torch()
+    def source_evidence(self, train_prior: Array | None) -> Evidence:
+        """The checked data so far, which need not have target rows."""
+        return self._evidence(self._checked_collector("source"), train_prior, None)
+
+    def _evidence(
+        self, collector: Collector, train_prior: Array | None, applied_weights: Array | None
+    ) -> Evidence:
+        counts = collector.counts("source").double()
         if applied_weights is not None:
-            applied_weights = as_prior(applied_weights, "applied_weights", classes, counts.device)
-        evidence = Evidence(
+            applied_weights = as_prior(
+                applied_weights, "applied_weights", len(counts), counts.device
+            )
+        return Evidence(
             counts,
-            self.target_count,
-            source_prior,
+            collector.rows("target"),
+            counts / counts.sum()
+            if train_prior is None
+            else checked_train_prior(train_prior, counts),
             self.plan.inputs,
             self.plan.seed,
             *collector.snapshot(),
+            collector.counts("target").double(),
             applied_weights,
             train_prior is None,
         )
-        return Estimate.from_evidence(estimator, evidence, collector.device, class_names)
 
-    def _checked_collector(self) -> Collector:
-        collector = self._collector
-        for side in SIDES:
-            if collector is not None:
-                collector.audit(side).raise_faults(
-                    self.names[side], self.num_classes, self.label_names[side]
-                )
-        for side in SIDES[:2]:
+    def _checked_collector(self, *sides: str) -> Collector:
+        for side in sides:
+            if self._collector is not None:
+                names = self.names[side], self.num_classes, self.label_names[side]
+                self._collector.audit(side).raise_faults(*names)
             if self._count(side) == 0:
                 raise ValueError(f"there are no rows in {self.names[side]}; at least one is needed")
-        assert collector is not None
-        return collector
+        assert self._collector is not None
+        return self._collector
 
     def state_dict(self) -> State:
         """CPU tensors and builtins, for `from_state_dict`."""

@@ -80,7 +80,7 @@ class Fit:
 
     prior: Tensor  # [k], sums to 1
     converged: bool
-    noise: Callable[[], Noise]  # worked out only when asked for
+    noise: Noise | Callable[[], Noise]  # or how to work it out, if it is asked for
     calibration: Calibration | None = None
     posterior: Posterior | None = None  # if `prior` is already its mean
 

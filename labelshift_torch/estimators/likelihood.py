@@ -1,6 +1,7 @@
 """Estimators that calibrate the classifier and use the likelihood of every target row."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -26,12 +27,6 @@ def _calibrated(evidence: Evidence, kind: str) -> tuple[FittedCalibration, Mixtu
         kept = len(target) / unlabelled if unlabelled else 1.0
         labelled = evidence.widen(evidence.target_counts[evidence.known] * kept)
     return calibration, Mixture(calibration.likelihood(target), labelled)
-
-
-def _equations(
-    evidence: Evidence, calibration: FittedCalibration, mixture: Mixture
-) -> PosteriorEquations:
-    return PosteriorEquations(evidence, calibration, mixture.likelihood.in_float64(), mixture.counts)
 
 
 def _check_top_scores(top_scores: int | None) -> None:
@@ -60,14 +55,10 @@ class MLLS:
 
     def fit(self, evidence: Evidence) -> Fit:
         calibration, mixture = _calibrated(evidence, self.calibration)
+        equations = PosteriorEquations(evidence, calibration, mixture)
         mix, converged = mixture.maximise(evidence.widen(evidence.known_prior))
         prior = mix[evidence.known]
-        return Fit(
-            prior,
-            converged,
-            lambda: _equations(evidence, calibration, mixture).noise(prior),
-            calibration.map,
-        )
+        return Fit(prior, converged, partial(equations.noise, prior), calibration.map)
 
 
 @dataclass(frozen=True)
@@ -86,14 +77,14 @@ class Auto:
 
     def fit(self, evidence: Evidence) -> Fit:
         calibration, mixture = _calibrated(evidence, "shrunk")
-        equations = _equations(evidence, calibration, mixture)
+        equations = PosteriorEquations(evidence, calibration, mixture)
         prior = _interior_start(evidence, mixture)
         # The noise depends on the mix, so it is taken again at the first answer.
         for _ in range(2):
             noise = equations.noise(prior)
             posterior = posterior_mix(noise, evidence)
             prior = posterior.rows_mix
-        return Fit(prior, True, lambda: noise, calibration.map, posterior)
+        return Fit(prior, True, noise, calibration.map, posterior)
 
 
 def _interior_start(evidence: Evidence, mixture: Mixture) -> Tensor:

@@ -3,8 +3,19 @@
 from .base import Estimator
 from .confusion import BBSE, KL, RLLS, HardBBSE
 from .likelihood import MLLS, Auto
+from .matching import MMD, Adversarial, DomainClassifier
 
-_KINDS: tuple[type[Estimator], ...] = (BBSE, HardBBSE, RLLS, KL, MLLS, Auto)
+_KINDS: tuple[type[Estimator], ...] = (
+    BBSE,
+    HardBBSE,
+    RLLS,
+    KL,
+    MLLS,
+    Auto,
+    MMD,
+    Adversarial,
+    DomainClassifier,
+)
 METHODS = {kind.name: kind for kind in _KINDS}
 
 

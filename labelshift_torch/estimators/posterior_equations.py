@@ -15,6 +15,7 @@ from torch import Tensor
 from ..core import squares
 from ..core.calibration import FittedCalibration
 from ..core.likelihood import Likelihood
+from ..core.mixture import Mixture
 from .base import Evidence, Noise
 from .moments import smoothed
 
@@ -33,8 +34,11 @@ class ClassMeans(NamedTuple):
 class PosteriorEquations:
     evidence: Evidence
     calibration: FittedCalibration
-    target: Likelihood  # in float64
-    labelled: Tensor  # [K] counts of labelled target rows, on the scale of `target`
+    mixture: Mixture
+
+    @cached_property
+    def target(self) -> Likelihood:
+        return self.mixture.likelihood.in_float64()
 
     @cached_property
     def source(self) -> Likelihood:
@@ -50,7 +54,7 @@ class PosteriorEquations:
         evidence, known = self.evidence, self.evidence.known
         mix = evidence.widen(smoothed(prior, evidence.num_target))
         unlabelled = len(self.target)
-        rows = unlabelled + float(self.labelled.sum())
+        rows = unlabelled + float(self.mixture.counts.sum())
         shares = mix**2 / self.counts.clamp(min=1), mix / max(unlabelled, 1)
 
         predicted, measured = self._predicted(mix, shares), self._measured(mix, shares)
@@ -62,7 +66,7 @@ class PosteriorEquations:
 
         share = unlabelled / rows
         posteriors = mix * self.target.column_sums(1 / self.target.marginal(mix))
-        residual = (posteriors + self.labelled) / rows - mix - share * trust * misfit
+        residual = (posteriors + self.mixture.counts) / rows - mix - share * trust * misfit
         fitted = self.calibration.count_covariance(self.target.rows, mix) / rows**2
         validation = (1 - trust) ** 2 * fitted + share**2 * trust * validation
         matrix = squares.plus_diagonal(share * matrix, 1 - share + RIDGE)
@@ -75,14 +79,19 @@ class PosteriorEquations:
     def _predicted(self, mix: Tensor, shares: tuple[Tensor, Tensor]) -> ClassMeans:
         """From all rows of both sides, each counting for a class by its probability of being it."""
         pooled = len(self.target) * mix + self.counts
-        sides = [(side, side.marginal(mix), side.marginal(pooled)) for side in (self.source, self.target)]
+        sides = [
+            (side, side.marginal(mix), side.marginal(pooled)) for side in (self.source, self.target)
+        ]
         # p(x|y) is L[x, y] / marginal(pooled), over its sum.
         sizes = sum(side.column_sums(1 / overall) for side, _, overall in sides)
         assert isinstance(sizes, Tensor)
         sizes = sizes.clamp(min=1e-100)
         first = sum(side.gram(own.rsqrt() * overall.rsqrt()) for side, own, overall in sides)
         second = [
-            sum(side.gram((side.marginal(s / sizes) / overall).sqrt() / own) for side, own, overall in sides)
+            sum(
+                side.gram((side.marginal(s / sizes) / overall).sqrt() / own)
+                for side, own, overall in sides
+            )
             for s in shares
         ]
         return _class_means(squares.scaled(mix, first, 1 / sizes), second, mix, shares)

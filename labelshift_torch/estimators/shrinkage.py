@@ -43,7 +43,9 @@ def posterior_mix(noise: Noise, evidence: Evidence) -> Posterior:
     # Given the rows' counts, the population's share is again a gamma variable.
     rate = concentration / centre + rows
     population = (concentration + rows * mean) / rate
-    spread = population * (1 - population).clamp(min=1 / rows) / rate + variance * (rows / rate) ** 2
+    spread = (
+        population * (1 - population).clamp(min=1 / rows) / rate + variance * (rows / rate) ** 2
+    )
     rows_mix, average = belief @ mean, belief @ population
     spread = belief @ (spread + (population - average) ** 2)
     return Posterior(rows_mix / rows_mix.sum(), average / average.sum(), spread)
@@ -111,7 +113,10 @@ def _propagate(
         )
         shifted = mean * (wanted + 1 / cavity_variance) - cavity_mean / cavity_variance
         damped = 1 / (0.4 / site_variance + 0.6 * wanted)
-        site_mean, site_variance = (0.4 * site_mean / site_variance + 0.6 * shifted) * damped, damped
+        site_mean, site_variance = (
+            (0.4 * site_mean / site_variance + 0.6 * shifted) * damped,
+            damped,
+        )
         if sweep + 1 == SCREENING_SWEEPS and len(seen) > 30:
             best = log_evidence.topk(FINALISTS).indices
             hypotheses = Hypotheses(*(part[best] for part in hypotheses))
@@ -140,7 +145,9 @@ def _tilted(
         change = logs.expm1()  # x / peak − 1
         density = (power * (logs - change)).addcmul_(square * change, change, value=-0.5)
         density = density.clamp_(min=-300).exp_().mul_(grid.cosh() * (grid[1] - grid[0]))
-        moments.append(torch.stack([density.sum(1), density.mul_(change).sum(1), density.mul_(change).sum(1)]))
+        moments.append(
+            torch.stack([density.sum(1), density.mul_(change).sum(1), density.mul_(change).sum(1)])
+        )
     mass, first, second = torch.cat(moments, 1).view(3, *peak.shape)
     first, second = first / mass, second / mass
     at_peak = shape * (rate * peak).log() - rate * peak - shape.lgamma()

@@ -1,0 +1,134 @@
+"""The printed report of an estimate."""
+
+import textwrap
+from dataclasses import dataclass
+
+from .shift_tests import ShiftTest
+
+MOST_CLASSES, MOST_NAMES, NAME_WIDTH, LINE_WIDTH = 100, 8, 40, 100
+TEST_LEVEL = 0.05
+UNTESTED = "Not tested: this needs rows of class scores (keep_rows=True)."
+
+
+@dataclass(frozen=True)
+class Summary:
+    method: str
+    names: list[str]
+    rows: list[list[float]]  # source, target, its low and high, weight, its low and high
+    level: float
+    num_source: int
+    num_target: int
+    converged: bool
+    unestimated: list[int]
+    lookalikes: list[list[int]]
+    noise_sources: tuple[float, float]  # from validation rows, from target rows
+    shift_test: ShiftTest | None
+    label_shift_test: ShiftTest | None
+
+
+def render(summary: Summary) -> str:
+    names = [_printable(name) for name in summary.names]
+    answers = {
+        "Did anything shift?": _shifted(summary),
+        "Does label shift explain it?": _explained(summary),
+        "Classes that look alike:": _lookalikes(summary, names),
+        "What would help most?": _advice(summary),
+    }
+    if summary.unestimated:
+        answers["Not estimated:"] = (
+            f"{_listing(summary.unestimated, names)}, for want of validation rows. Their weight is "
+            "1, and any target rows of theirs are counted in other classes."
+        )
+    if not summary.converged:
+        answers["Not converged:"] = "The solver stopped short of its tolerance. Try method='auto'."
+    indent = max(map(len, answers)) + 2
+    return "\n".join(
+        [
+            f"Label shift by {summary.method}, from {summary.num_source:,} validation rows and "
+            f"{summary.num_target:,} target rows",
+            "",
+            *_table(summary, names),
+            "",
+            *(
+                textwrap.fill(
+                    question.ljust(indent) + answer, LINE_WIDTH, subsequent_indent=" " * indent
+                )
+                for question, answer in answers.items()
+            ),
+        ]
+    )
+
+
+def _printable(name: str) -> str:
+    """Control characters in a name must not reach the terminal."""
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
+    return text if len(text) <= NAME_WIDTH else text[: NAME_WIDTH - 3] + "..."
+
+
+def _table(summary: Summary, names: list[str]) -> list[str]:
+    rows, shown = summary.rows, list(range(len(names)))
+    if len(shown) > MOST_CLASSES:
+        shown = sorted(shown, key=lambda k: -abs(rows[k][1] - rows[k][0]))[:30]
+    share, span = (
+        ".3%" if len(names) > MOST_CLASSES else ".1%",
+        f"{summary.level * 100:g}% interval",
+    )
+    cells = [["class", "source", "target", span, "weight", span]]
+    for k in shown:
+        source, target, low, high, weight, least, most = rows[k]
+        shares = [f"{source:{share}}", f"{target:{share}}", f"{low:{share}} to {high:{share}}"]
+        cells.append([names[k], *shares, f"{weight:.2f}", f"{least:.2f} to {most:.2f}"])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
+    ]
+    if len(shown) < len(names):
+        lines.append(f"... and {len(names) - len(shown):,} classes that moved less")
+    return lines
+
+
+def _p(test: ShiftTest) -> str:
+    return "p < 0.001" if test.p_value < 0.001 else f"p = {test.p_value:.3f}"
+
+
+def _shifted(summary: Summary) -> str:
+    test = summary.shift_test
+    if test is None:
+        return UNTESTED
+    if test.p_value < TEST_LEVEL:
+        return f"Yes ({_p(test)})."
+    return f"No sign of it ({_p(test)}), so correcting is unlikely to help."
+
+
+def _explained(summary: Summary) -> str:
+    test = summary.label_shift_test
+    if test is None:
+        return UNTESTED
+    if test.p_value < TEST_LEVEL:
+        return (
+            f"No ({_p(test)}): the inputs changed too, or a new class appeared. The weights may be "
+            "off by more than their intervals; label some target rows to check."
+        )
+    return f"It can ({_p(test)}). A change in p(y|x) alone cannot be seen without target labels."
+
+
+def _listing(classes: list[int], names: list[str]) -> str:
+    rest = f" and {len(classes) - MOST_NAMES:,} more" if len(classes) > MOST_NAMES else ""
+    return ", ".join(names[k] for k in classes[:MOST_NAMES]) + rest
+
+
+def _lookalikes(summary: Summary, names: list[str]) -> str:
+    if not summary.lookalikes:
+        return "None."
+    groups = "; ".join(_listing(group, names) for group in summary.lookalikes[:MOST_NAMES])
+    more = len(summary.lookalikes) - MOST_NAMES
+    groups += f"; {more:,} more groups" if more > 0 else ""
+    return f"{groups}. Their shares cannot be told apart; trust only each group's total."
+
+
+def _advice(summary: Summary) -> str:
+    validation, target = summary.noise_sources
+    if validation + target <= 0:
+        return "Validation rows of the other classes."
+    side, part = ("validation", validation) if validation > target else ("target", target)
+    return f"More {side} rows: they cause {part / (validation + target):.0%} of the variance."

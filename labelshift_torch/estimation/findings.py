@@ -1,0 +1,138 @@
+"""What follows from a fit besides the mix itself. Each part is worked out when first asked for."""
+
+from dataclasses import asdict
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..core import squares
+from ..core.calibration import fit_rows
+from ..core.calibration_map import Calibration
+from ..core.numerics import plain_torch
+from ..core.storage import State
+from ..diagnostics.lookalikes import lookalike_groups
+from ..diagnostics.shift_tests import ShiftTest, check_label_shift_in_rows, detect_shift_in_rows
+from ..estimators.base import COVARIANCE_CLASSES, Evidence, Fit, Noise, Posterior
+from ..estimators.moments import smoothed
+from ..estimators.shrinkage import posterior_mix
+
+PLAIN_PARTS = ("spread", "noise_sources", "lookalikes", "confusion", "geometry")
+TESTS = ("shift_test", "label_shift_test")
+
+
+def calibration_for(evidence: Evidence) -> Calibration:
+    """Fitted on the validation rows, or the scores as they are if no rows were kept."""
+    if evidence.source is None or evidence.inputs == "features":
+        return Calibration.identity(evidence.source_prior)
+    return fit_rows(evidence.source, "shrunk", evidence.source_prior, evidence.applied_weights)
+
+
+class Findings:
+    """Vectors are over the known classes. Loaded findings have every part, and no evidence."""
+
+    def __init__(self, evidence: Evidence, fit: Fit) -> None:
+        self.evidence, self._fit = evidence, fit
+
+    @cached_property
+    @plain_torch()
+    def _noise(self) -> Noise:
+        return self._fit.noise() if callable(self._fit.noise) else self._fit.noise
+
+    @cached_property
+    @plain_torch()
+    def posterior(self) -> Posterior:
+        return self._fit.posterior or posterior_mix(self._noise, self.evidence)
+
+    @cached_property
+    @plain_torch()
+    def spread(self) -> tuple[Tensor, Tensor, float]:
+        """The `centre`, `variance` and `chance` of `score_interval`."""
+        if self._fit.posterior:
+            return self.posterior.population, self.posterior.variance, 0.0
+        variance = squares.diagonal(self._noise.covariance).clamp(min=0)
+        return self._fit.prior, variance, 1 / self.evidence.num_target
+
+    @cached_property
+    @plain_torch()
+    def noise_sources(self) -> tuple[float, float]:
+        """The summed variance of the mix that comes from validation rows, and from target rows."""
+        noise, mix = self._noise, self._fit.prior
+        chance = (mix * (1 - mix)).sum() / self.evidence.num_target
+        validation, target = (
+            squares.diagonal(c).sum() for c in (noise.from_validation, noise.from_target)
+        )
+        return float(validation), float(target + chance)
+
+    @cached_property
+    @plain_torch()
+    def lookalikes(self) -> list[list[int]]:
+        evidence, known = self.evidence, self.evidence.known
+        mix = smoothed(self._fit.prior, evidence.num_target).maximum(evidence.known_prior)
+        ideal = mix * (1 - mix) * (1 / evidence.num_target + mix / evidence.counts[known])
+        if len(known) == 1:
+            return []
+        return [
+            known[group].tolist() for group in lookalike_groups(self._noise.covariance, mix, ideal)
+        ]
+
+    @cached_property
+    @plain_torch()
+    def calibration(self) -> Calibration:
+        return self._fit.calibration or calibration_for(self.evidence)
+
+    @cached_property
+    @plain_torch()
+    def confusion(self) -> Tensor | None:
+        """The rates p(ŷ|y) [K, K]."""
+        soft, counts = self.evidence.soft, self.evidence.counts
+        if soft is None or len(counts) > COVARIANCE_CLASSES:
+            return None
+        return soft.first[:-1].mT / counts.clamp(min=1)
+
+    @cached_property
+    @plain_torch()
+    def geometry(self) -> tuple[float, float] | None:
+        """The condition number of the known classes' confusion rates, and ‖μ − Cβ‖."""
+        evidence = self.evidence
+        if self.confusion is None or evidence.soft is None:
+            return None
+        rates = self.confusion[:, evidence.known]
+        values = torch.linalg.eigvalsh(rates.mT @ rates)
+        residual = evidence.soft.target / evidence.num_target - rates @ self._fit.prior
+        return float((values[-1] / values[0].clamp(min=0)).sqrt()), float(residual.norm())
+
+    @cached_property
+    def shift_test(self) -> ShiftTest | None:
+        evidence = self.evidence
+        if not evidence.source or not evidence.target or evidence.inputs == "features":
+            return None
+        prior = None if evidence.prior_is_sampled else evidence.source_prior
+        return detect_shift_in_rows(evidence.source, evidence.target, evidence.seed, prior)
+
+    @cached_property
+    def label_shift_test(self) -> ShiftTest | None:
+        evidence = self.evidence
+        if not evidence.source or not evidence.target or evidence.inputs == "features":
+            return None
+        return check_label_shift_in_rows(evidence.source, evidence.target, evidence.seed)
+
+    def state(self) -> State:
+        tests = {name: getattr(self, name) for name in TESTS}
+        return {
+            **{name: getattr(self, name) for name in PLAIN_PARTS},
+            **{name: test and asdict(test) for name, test in tests.items()},
+            "posterior": vars(self.posterior),
+            "calibration": dict(self.calibration.state_dict()),
+        }
+
+    @classmethod
+    def from_state(cls, state: State) -> "Findings":
+        findings = cls.__new__(cls)
+        vars(findings).update(
+            {name: state[name] for name in PLAIN_PARTS},
+            **{name: state[name] and ShiftTest(**state[name]) for name in TESTS},
+            posterior=Posterior(**state["posterior"]),
+            calibration=Calibration.from_state_dict(state["calibration"]),
+        )
+        return findings

@@ -1,0 +1,49 @@
+"""A logistic model that tells target rows from weighted source rows."""
+
+import torch
+from torch import Tensor
+
+from ..core import squares
+from .features import Features
+
+
+class Discriminator:
+    """D(x) = sigmoid(θ·φ(x) + c), trained by steps that a bound on the curvature makes safe.
+
+    It maximises Σ target weights · log D + Σ source weights · log(1 − D) − ridge ‖θ‖² / 2.
+    """
+
+    def __init__(self, source: Features, target: Features, ridge: float) -> None:
+        self.source, self.target = source, target
+        curvature = (_second_moment(source) / 2 + _second_moment(target)) / 2
+        self._ridge = ridge * squares.diagonal(curvature).mean()
+        self._step = squares.inverse(squares.plus_diagonal(curvature, self._ridge + 1e-100))
+        self.parameters = curvature.new_zeros(len(curvature))
+
+    def logits(self, features: Features) -> Tensor:
+        if features.rows.top is not None:  # probabilities sum to 1, so they hold the constant
+            return features.times(self.parameters)
+        return features.times(self.parameters[:-1]) + self.parameters[-1]
+
+    def train(self, source_weights: Tensor, target_weights: Tensor) -> None:
+        """One step. Each side's weights sum to 1."""
+        uphill = -self._ridge * self.parameters
+        for features, weights, sign in (
+            (self.source, source_weights, -1),
+            (self.target, target_weights, 1),
+        ):
+            errors = sign * weights * (-sign * self.logits(features)).sigmoid()
+            sums = features.column_sums(errors)
+            uphill += (
+                sums if features.rows.top is not None else torch.cat([sums, errors.sum()[None]])
+            )
+        self.parameters = self.parameters + squares.times(self._step, uphill)
+
+
+def _second_moment(features: Features) -> Tensor:
+    """E[φ φᵀ] with a constant feature; for cut rows of probabilities, diag(E φ), which bounds it."""
+    ones = features.plain.new_ones(len(features))
+    if features.rows.top is not None:
+        return features.column_sums(ones) / len(features)
+    table = torch.cat([features.dense(), ones[:, None]], 1)
+    return table.mT @ table / len(table)

@@ -1,0 +1,148 @@
+"""Estimators that make the reweighted source look like the target, in scores or in embeddings."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from ..core.least_squares import match_moments
+from .base import MATRIX_CLASSES, Evidence, Fit, Noise
+from .discriminator import Discriminator
+from .features import FeatureMap, FeatureMoments, Features
+
+MOST_FEATURES = 8192
+
+
+@dataclass(frozen=True)
+class _Matching:
+    num_features: int
+    bandwidth: float = 1.0
+
+    needs: ClassVar[str] = "features"
+    max_classes: ClassVar[int | None] = MATRIX_CLASSES
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.num_features <= MOST_FEATURES and self.bandwidth > 0):
+            raise ValueError(
+                f"need 0 ≤ num_features ≤ {MOST_FEATURES} and bandwidth > 0; got {self}"
+            )
+
+    def _feature_map(self, evidence: Evidence, count: int) -> FeatureMap:
+        """With more waves than `count` if the inputs are too few to tell all the classes apart."""
+        assert evidence.source is not None
+        if evidence.inputs == "features":
+            missing = 2 * len(evidence.known) - evidence.source.values.shape[1]
+            count = min(max(count, missing), MOST_FEATURES)
+        return FeatureMap.of(evidence, count, self.bandwidth)
+
+    def _rivals(self, evidence: Evidence) -> tuple[FeatureMap, Features, Features]:
+        """What a discriminator sees. Of cut rows, that is their probabilities alone."""
+        source, target = evidence.source, evidence.target
+        assert source is not None and target is not None
+        features = self._feature_map(evidence, self.num_features if source.top is None else 0)
+        return features, features(source), features(target)
+
+
+def _matched(moments: FeatureMoments) -> Fit:
+    source_prior = moments.evidence.known_prior
+    joint = (moments.class_means * source_prior[:, None]).mT
+    weights, converged = match_moments(joint[None], moments.target_mean[None], source_prior[None])
+    prior = weights[0] * source_prior
+    return Fit(prior / prior.sum(), bool(converged), partial(moments.noise, prior))
+
+
+@dataclass(frozen=True)
+class MMD(_Matching):
+    """min ‖Σ_y q(y) E[φ|y] − E_target φ‖² over the simplex: kernel mean matching.
+
+    The kernel is linear plus Gaussian, the latter through `num_features` random features.
+    """
+
+    num_features: int = 512
+
+    name: ClassVar[str] = "mmd"
+
+    def fit(self, evidence: Evidence) -> Fit:
+        return _matched(FeatureMoments.of(evidence, self._feature_map(evidence, self.num_features)))
+
+
+@dataclass(frozen=True)
+class DomainClassifier(_Matching):
+    """Solves Σ_y q(y) E[(1 − D) φ | y] = E_target[(1 − D) φ], where D tells target from source.
+
+    These equations hold whatever D is, and 1 − D = 1 / (1 + odds) is the factor that makes them
+    least noisy. Each row gets its D from a model fitted on the other `folds`.
+    """
+
+    num_features: int = 32
+    folds: int = 2
+
+    name: ClassVar[str] = "classifier"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.folds < 2:
+            raise ValueError(f"cross-fitting needs at least 2 folds; got {self.folds}")
+
+    def fit(self, evidence: Evidence) -> Fit:
+        features, *sides = self._rivals(evidence)
+        folds = [_folds(side, self.folds, evidence.seed) for side in sides]
+        model = Discriminator(*sides, ridge=10 / min(map(len, sides)) + 1e-3)
+        factors = [side.plain.new_ones(len(side)) for side in sides]
+        for fold in range(self.folds):
+            others = [(member != fold).double() for member in folds]
+            model.parameters = torch.zeros_like(model.parameters)
+            for _ in range(12):
+                model.train(*(rows / rows.sum().clamp(min=1) for rows in others))
+            for index, side in enumerate(sides):
+                held_out = (-model.logits(side)).sigmoid()
+                factors[index] = held_out.where(folds[index] == fold, factors[index])
+        return _matched(FeatureMoments.of(evidence, features, (factors[0], factors[1])))
+
+
+def _folds(side: Features, count: int, seed: int) -> Tensor:
+    """Deals rows out in the order of their scores, so that no fold depends on the rows' order."""
+    order = side.plain.amax(1).argsort() if side.rows.top else side.plain.square().sum(1).argsort()
+    return (order.argsort() + seed) % count
+
+
+@dataclass(frozen=True)
+class Adversarial(_Matching):
+    """min over q, max over D, of E_target log D + Σ_y q(y) E[log(1 − D) | y], as in a GAN.
+
+    The discriminator and the class weights take turns, for at most `rounds` rounds.
+    """
+
+    num_features: int = 32
+    rounds: int = 400
+
+    name: ClassVar[str] = "adversarial"
+
+    def fit(self, evidence: Evidence) -> Fit:
+        features, source, target = self._rivals(evidence)
+        model = Discriminator(source, target, ridge=10 / min(len(source), len(target)))
+        labels, sizes = source.rows.labels, source.rows.label_counts().clamp(min=1)
+        assert labels is not None
+        even = target.plain.new_full((len(target),), 1 / len(target))
+        mix = evidence.widen(evidence.known_prior)
+        momentum, settled = torch.zeros_like(mix), False
+        for _ in range(self.rounds):
+            model.train((mix / sizes)[labels], even)
+            # A class whose rows pass for target rows gains weight.
+            gains = (
+                torch.zeros_like(mix).index_add_(0, labels, softplus(model.logits(source))) / sizes
+            )
+            momentum = 0.6 * momentum + (gains - mix @ gains).clamp(-1, 1)
+            previous, mix = mix, (mix.log() + momentum).softmax(0)
+            if settled := bool((mix - previous).abs().sum() < 1e-4):
+                break
+        prior = mix[evidence.known]
+        return Fit(prior, settled, partial(_noise_of_means, evidence, features, prior))
+
+
+def _noise_of_means(evidence: Evidence, features: FeatureMap, prior: Tensor) -> Noise:
+    """Near its equilibrium the game matches the features' means."""
+    return FeatureMoments.of(evidence, features).noise(prior)
