@@ -42,8 +42,11 @@ class Audit:
         self._losses.append((call, loss.grad_fn))
         loss.register_hook(lambda _: setattr(self, "reached", True))
 
-    def check(self, total: Tensor, by_hand: bool) -> None:
-        """Inspect the loss that is about to be back-propagated."""
+    def check(self, total: Tensor, by_hand: bool, excused: bool) -> None:
+        """Inspect the loss that is about to be back-propagated.
+
+        `excused`: the step uses `unweighted`, so its author knows that some terms are.
+        """
         calls = [call for call, _ in self._losses if call is not None]
         if not self._labels and _differ_in_logits_and_labels(calls):
             raise RuntimeError(
@@ -60,7 +63,7 @@ class Audit:
                 "The training loss is built from an unreduced cross-entropy and from the logits "
                 f"themselves, so only part of it would be reweighted. {remedy}"
             )
-        if bypassed:
+        if bypassed and not excused:
             warnings.warn(
                 "The class loss is reweighted, but another term on the same logits (distillation, "
                 f"Dice, a penalty) is not. To weight it too: {remedy}",

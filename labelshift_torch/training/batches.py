@@ -59,7 +59,7 @@ def rebuilt(node: Any, parts: dict[Any, Any]) -> Any:
         if hasattr(clone, "__setitem__"):
             clone[key] = part
         else:
-            object.__setattr__(clone, key, part)  # also for frozen dataclasses
+            setattr(clone, key, part)
     return clone
 
 

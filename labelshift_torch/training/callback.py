@@ -145,7 +145,7 @@ class LabelShiftCallback(Callback):
 
     def state_dict(self) -> State:
         if self._fitting is not None:
-            self._memory.label_counts = self._fitting.mix.state_dict()
+            self._fitting.note_progress()
         return self._current().state_dict()
 
     def load_state_dict(self, state_dict: State) -> None:
@@ -167,7 +167,7 @@ class LabelShiftCallback(Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fitting is not None:
-            self._memory.label_counts = self._fitting.mix.state_dict()
+            self._fitting.note_progress()
         self._release()
 
     def _release(self) -> None:
@@ -206,13 +206,15 @@ class LabelShiftCallback(Callback):
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         assert self._session is not None
-        self._validation = ValidationRun(self._session, self._validation_patches)
+        # Before any step, the estimate is fresh, and a resumed run may have only some batches.
+        rehearsal = trainer.state.fn == "fit" and not (self._fitting and self._fitting.has_trained)
+        self._validation = ValidationRun(self._session, self._validation_patches, rehearsal)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         assert self._validation is not None
-        self._validation.before_batch(batch_idx, dataloader_idx)
+        self._validation.before_batch(dataloader_idx)
 
     def on_validation_batch_end(
         self,
@@ -228,7 +230,7 @@ class LabelShiftCallback(Callback):
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._finish_validation()
-        if not trainer.sanity_checking and not trainer.barebones:
+        if self._memory.estimate is not None and not trainer.barebones:
             # Every rank holds the same values; syncing only quiets Lightning's reminder to.
             sync = trainer.world_size > 1 and all(gathered(trainer, True))
             pl_module.log_dict(metrics(self._memory), sync_dist=sync, add_dataloader_idx=False)
@@ -238,6 +240,8 @@ class LabelShiftCallback(Callback):
         self._validation_patches.close()
         validation, self._validation = self._validation, None
         validation.finish()
+        if self._fitting is not None:
+            self._fitting.trained_since_validation = False
 
     def _join_skipped_validations(self, trainer: Any) -> None:
         """Lightning runs no hook on a rank with no validation batch, but the others wait for it."""

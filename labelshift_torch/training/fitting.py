@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from .batches import fetch, tensors
+from .census import Census, class_counts
+from .internals import validation_is_due
 from .isolation import fingerprint, own_randomness, side_effects_undone
 from .ranks import summed
 from .reporting import metrics
 from .session import Session
 from .step_weighting import StepWeighting
-from .train_mix import Census, TrainMix, class_counts
+from .train_mix import TrainMix
 from .weighting import Weigher, adjusts_logits
 
 
@@ -42,6 +44,12 @@ class Fitting:
         if not resumed:
             session.conclude(survey, True, fingerprint(self._module), tolerant=False)
             self._announce()
+        elif memory.validation_owed:
+            # Lightning skips that run on resuming, or runs only part of it.
+            self._epoch_is_complete, due = self._trainer.is_last_batch, session.estimate_is_due
+            memory.validations += 1
+            session.conclude(session.own_survey(due), due, fingerprint(self._module), tolerant=True)
+        self.trained_since_validation = self.has_trained = False
         self._steps = self._weighting(patches) if session.settings.reweight else None
 
     def _announce(self) -> None:
@@ -108,6 +116,7 @@ class Fitting:
         self._follow_mix()
 
     def after_batch(self, batch: Any, batch_idx: int) -> None:
+        self.trained_since_validation = self.has_trained = True
         if self._steps is not None:
             self._memory.applied_weights = self._memory.weights
             if (seen := self._steps.weigher.labels) is not None:
@@ -120,6 +129,12 @@ class Fitting:
                     self.mix.counter.add(labels, -100)
             if batch_idx & (batch_idx + 1) == 0:  # after 1, 2, 4, 8, ... batches
                 self._follow_mix()
+
+    def note_progress(self) -> None:
+        """Put into the memory what a checkpoint needs in order to resume from here."""
+        self._memory.label_counts = self.mix.state_dict()
+        owed = self.trained_since_validation and validation_is_due(self._trainer)
+        self._memory.validation_owed = owed
 
     def end_epoch(self) -> None:
         self.mix.end_epoch(self._epoch_is_complete)

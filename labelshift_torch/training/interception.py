@@ -8,6 +8,7 @@ torch call and so is used only where it is needed.
 
 import inspect
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -34,12 +35,19 @@ current = _Current()
 
 
 def _stand_in(name: str) -> Callable[..., Tensor]:
-    original = getattr(functional, name)
+    # A copy, since a compiled graph would call the original by name, and so reach the stand-in.
+    named = getattr(functional, name)
+    original = FunctionType(named.__code__, named.__globals__, name, named.__defaults__)
+    original.__kwdefaults__ = named.__kwdefaults__
     parameters = tuple(inspect.signature(original).parameters)
 
     def loss(*args: Any, **kwargs: Any) -> Tensor:
         if current.handler is None or current.busy:
             return original(*args, **kwargs)
+        if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():
+            # Dynamo writes a CrossEntropyLoss that is made inside compiled code, as Hugging Face
+            # models do, straight into its graph. Reading a value makes it leave this call out.
+            torch.equal(args[0], args[0])
         current.busy = True
         try:
             arguments = dict(zip(parameters, args, strict=False), **kwargs)

@@ -48,6 +48,12 @@ def prepared_validation_loaders(trainer: Any) -> list[Any]:
     return list(combined.flattened)
 
 
+def validation_is_due(trainer: Any) -> bool:
+    """Whether Lightning validates after the training batch that it has just run."""
+    loop = trainer.fit_loop
+    return bool(loop.epoch_loop._should_check_val_fx(loop._data_fetcher))
+
+
 def before_batch_transfer(module: Any, batch: Any, dataloader_idx: int) -> Any:
     """`on_before_batch_transfer` of the datamodule or the module, whichever Lightning would use."""
     return module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)

@@ -21,6 +21,7 @@ class Memory:
     label_counts: State | None = None
     applied_weights: Tensor | None = None  # the β that the model has been trained with
     validations: int = 0
+    validation_owed: bool = False  # saved between a training batch and the validation after it
     held: bool = False  # whether the label-shift check has set the weights to 1
     model: float | None = None  # fingerprint of the parameters that the calibration fits
     target: list[float] = field(default_factory=list)  # signature of the estimate's target

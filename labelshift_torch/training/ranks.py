@@ -43,9 +43,14 @@ class Mailbox:
         self._read: tuple[int, int] | None = None
         weakref.finalize(self, _remove, self._folder, self._owner)
 
+    def __getstate__(self) -> dict[str, Any]:
+        if os.getpid() != self._owner and not self.in_worker:  # unpickled by another program
+            Mailbox.__init__(self)
+        return vars(self)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if not self.in_worker:  # a copy, which must not read the original's post
+        if os.getpid() == self._owner:  # a copy, which must not read the original's post
             Mailbox.__init__(self)
 
     @property

@@ -73,9 +73,9 @@ def possible_forms(output: Any, labels: Tensor) -> Iterator[ScoreForm]:
             if width < 2:
                 continue
             positions = scores.movedim(dim, -1).shape[:-1]
-            if one_hot and _sums_to_one(labels, dim):
-                yield ScoreForm(path, dim, width)
-            elif _same_positions(positions, labels.shape) and _are_indices(labels):
+            if (one_hot and _sums_to_one(labels, dim)) or (
+                _same_positions(positions, labels.shape) and _are_indices(labels)
+            ):
                 yield ScoreForm(path, dim, width)
         if _same_positions(scores.shape, labels.shape) and _are_indices(labels):
             yield ScoreForm(path, None, 2)

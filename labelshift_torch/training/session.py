@@ -43,6 +43,12 @@ class Session:
     def target(self) -> Target:
         return Target(self.trainer, self.settings)
 
+    @property
+    def estimate_is_due(self) -> bool:
+        """Whether the next validation run of `fit` reads the target."""
+        every, memory = self.settings.every, self.memory
+        return memory.estimate is None or bool(every and (memory.validations + 1) % every == 0)
+
     def source(self) -> tuple[Any, float] | None:
         """The validation loader and how many of its batches count."""
         trainer, index = self.trainer, self.settings.source_loader

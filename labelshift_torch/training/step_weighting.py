@@ -55,7 +55,7 @@ class StepWeighting:
     def _backward(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kw: Any) -> Any:
         self._went_backward = True
         if self._audit is not None:
-            self._audit.check(loss, self.weigher.by_hand)
+            self._audit.check(loss, self.weigher.by_hand, self.weigher.excused)
         # Checkpointed code runs again here, and must compute the loss that it did before.
         with Intercepting(self.weigher), nullcontext() if self._audit is None else eager():
             result = backward(loss, *args, **kw)

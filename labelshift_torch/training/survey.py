@@ -49,9 +49,6 @@ class Survey:
         )
         self._target = _Side(False)
         self._failure: Exception | None = None
-        self._restart_source()
-
-    def _restart_source(self) -> None:
         self._rows_left = unpadded_rows(self._loader)
         self._source = _Side(self._trainer.world_size > 1 and self._rows_left is None)
         self._unlabelled: Tensor | int = 0
@@ -94,8 +91,7 @@ class Survey:
         self._source.note(scores)
 
     def read_source(self, limit: float) -> None:
-        """A pass of our own over the validation rows, in place of any that were added."""
-        self._restart_source()
+        """A pass of our own over the validation rows."""
         reader = self._reader
         count = length(self._loader) if limit == float("inf") else int(limit)
         with reader.evaluating():

@@ -14,19 +14,18 @@ from .target import batch_rows
 class ValidationRun:
     """Takes the source rows from one of Lightning's validation runs as it goes."""
 
-    def __init__(self, session: Session, patches: ExitStack) -> None:
-        trainer, settings, memory = session.trainer, session.settings, session.memory
+    def __init__(self, session: Session, patches: ExitStack, rehearsal: bool) -> None:
+        """A `rehearsal`, such as the sanity check, only works out the wiring."""
+        trainer, settings = session.trainer, session.settings
         self._session, self._reader = session, session.reader
-        self._is_rehearsal = trainer.sanity_checking
+        self._is_rehearsal = rehearsal
         self._in_fit = trainer.state.fn == "fit"
-        due = settings.every is not None and (memory.validations + 1) % settings.every == 0
-        self._with_target = due or not self._in_fit or memory.estimate is None
+        self._with_target = session.estimate_is_due or not self._in_fit
         source = session.source()
         assert source is not None
-        self._limit = source[1]
         self._survey = Survey(trainer, settings, self._reader, source[0])
         self._target = session.target if self._with_target else None
-        self._watching = self._learnt = self._started = self._cut_short = False
+        self._watching = self._learnt = False
         self._raw: Any = None
         self._model: float | None = None
         patches.enter_context(wrapped(trainer.strategy, "validation_step", self._step))
@@ -38,13 +37,10 @@ class ValidationRun:
             self._raw = copied(batch, clone=True)
         return convert(batch)
 
-    def before_batch(self, batch_idx: int, dataloader_idx: int) -> None:
+    def before_batch(self, dataloader_idx: int) -> None:
         self._watching = dataloader_idx == self._session.settings.source_loader
         if self._watching and not self._learnt:
             self._reader.example = self._raw
-        if not self._started:
-            # A run that resumes in the middle counts on from there, and stops early.
-            self._cut_short = batch_idx > 0 or dataloader_idx > 0
 
     def _step(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
         if not self._watching:
@@ -58,7 +54,6 @@ class ValidationRun:
         return output
 
     def after_batch(self) -> None:
-        self._started = True
         if self._watching and not self._is_rehearsal and self._model is None:
             self._read_target()
 
@@ -72,8 +67,6 @@ class ValidationRun:
     def finish(self) -> None:
         if self._is_rehearsal:
             return
-        if self._cut_short:
-            self._survey.read_source(self._limit)
         if self._model is None:  # this rank had no batch, but still has its share of the target
             self._read_target()
         assert self._model is not None

@@ -14,7 +14,6 @@ from .losses import (
     expected_weights,
     importance_weighted,
     logit_adjusted,
-    row_weights,
 )
 
 NOTHING_WEIGHTED = (
@@ -116,15 +115,17 @@ def adjusts_logits(reweight: bool | str) -> bool:
     return reweight == "logits"
 
 
-def weighted_loss(losses: Tensor, labels: Tensor, weights: Any = None) -> Tensor:
+def weighted_loss(
+    losses: Tensor, labels: Tensor, weights: Any = None, ignore_index: int = -100
+) -> Tensor:
     """The importance-weighted mean of a handwritten loss: mean(β[y] · losses).
 
     Args:
         losses: one unreduced loss for each row, token or pixel.
-        labels: class indices in the same shape, where negative ones are left out; or soft labels
-            with the classes along dimension 1.
+        labels: class indices in the same shape, or soft labels with classes along dimension 1.
         weights: β [K]. Left out, they are the weights of the running `LabelShiftCallback`; where
             none is weighting, as in validation, the result is the plain mean.
+        ignore_index: rows with this label, or a negative one, are left out.
 
     Example:
         >>> weighted_loss(torch.tensor([1.0, 3.0]), torch.tensor([0, 1]), [0.5, 1.5])
@@ -144,19 +145,23 @@ def weighted_loss(losses: Tensor, labels: Tensor, weights: Any = None) -> Tensor
     if weights is None and weigher is not None:
         weights = weigher.weights
     dtype = torch.promote_types(losses.dtype, torch.float32)
-    counted = torch.ones_like(losses, dtype=torch.bool) if soft else labels >= 0
+    counted = (
+        torch.ones_like(losses, dtype=torch.bool)
+        if soft
+        else (labels >= 0) & (labels != ignore_index)
+    )
     terms = losses.to(dtype)
     if weights is not None:
         weights = torch.as_tensor(weights).to(losses.device, dtype)
         if soft:
             terms = terms * (labels.movedim(1, -1) * weights).sum(-1)
         else:
-            terms = terms * row_weights(labels, weights)
+            terms = terms * weights[labels.long() * counted]
     loss = terms.where(counted, 0).sum() / counted.sum().clamp_min(1)
     if weigher is not None and loss.requires_grad:
         weigher.by_hand = True
         seen = labels.detach().movedim(1, 0).flatten(1).sum(1) if soft else labels
-        weigher.record(None, loss, seen, None if soft else -100)
+        weigher.record(None, loss, seen, None if soft else ignore_index)
     return loss
 
 

@@ -75,6 +75,20 @@ class Recorder(L.Callback):
         self.weights.append(self.callback.weights.clone())
 
 
+class Counted:
+    """Batches that are no DataLoader, and a note of each pass over them."""
+
+    def __init__(self, batches):
+        self.batches, self.passes = batches, []
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        self.passes.append(None)
+        yield from self.batches
+
+
 def trainer(*callbacks, kind=L.Trainer, **options):
     quiet = {
         "accelerator": "cpu",
