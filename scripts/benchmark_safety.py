@@ -131,9 +131,7 @@ def main() -> None:
     chosen = [o for o in load_all(options.folder) if o.num_classes in options.classes]
     if not chosen:
         parser.error(f"{options.folder} has no outputs with {options.classes} classes")
-    print(
-        "Points of accuracy gained over no callback; ± is the standard error of what the bar compares"
-    )
+    print("Points of accuracy gained over no callback. ±: standard error of the bar's margin")
     print("classes  rows/class  start    shift      baseline    raw   safe   true      ±  bar")
     missed = 0
     for classes, rows_a_class in product(sorted({o.num_classes for o in chosen}), (6, 50)):
@@ -145,9 +143,10 @@ def main() -> None:
             margin = safe - baseline + ALLOWED_LOSS if shift == "none" else safe - raw
             missed += margin.mean() < 0
             gains = "".join(f"{(column - baseline).mean():+7.2f}" for column in (raw, safe, true))
+            error = margin.std() / len(margin) ** 0.5
             print(
-                f"{classes:7}  {rows_a_class:10}  {start:8} {shift:10} {baseline.mean():8.2f}{gains}"
-                f"{margin.std() / len(margin) ** 0.5:7.2f}  {'holds' if margin.mean() >= 0 else 'MISSED'}",
+                f"{classes:7}  {rows_a_class:10}  {start:8} {shift:10} {baseline.mean():8.2f}"
+                f"{gains}{error:7.2f}  {'holds' if margin.mean() >= 0 else 'MISSED'}",
                 flush=True,
             )
     raise SystemExit(bool(missed))

@@ -20,7 +20,8 @@ def children(node: Any) -> dict[Any, Any]:
     if isinstance(node, Mapping):
         return dict(node)
     if isinstance(node, list | tuple):
-        return dict(enumerate(node))
+        is_column = len(node) > 16 and isinstance(node[0], int | float | str)
+        return {} if is_column else dict(enumerate(node))
     if callable(getattr(node, "keys", None)) and hasattr(node, "__getitem__"):
         return {key: node[key] for key in node.keys()}  # noqa: SIM118
     attributes = getattr(node, "__dict__", {})

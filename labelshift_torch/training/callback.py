@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +13,15 @@ from torch import Tensor, nn
 from ..core.inputs import Array
 from ..core.storage import State
 from ..estimation.result import Estimate
+from ..streaming.tracker import PriorTracker
 from .base import Callback, refuse_unsupported
 from .correction import NO_OUTLET, CorrectedModel, StepCorrection, outermost
 from .fitting import Fitting
 from .internals import validation_loop
-from .isolation import fingerprint, wrapped
+from .isolation import fingerprint, same_model, wrapped
 from .memory import Memory
 from .ranks import Mailbox, gathered
-from .reporting import metrics
+from .reporting import Figures, metrics
 from .session import Session
 from .settings import Settings
 from .validation import ValidationRun
@@ -46,7 +48,7 @@ class LabelShiftCallback(Callback):
         logits_fn: `(module, batch)` to logits, where they cannot be found.
         labels_fn: `batch` to class indices, where they cannot be found.
         mask_fn: `batch` to a mask that is True for the rows, tokens or pixels that count.
-        inputs: "probabilities" if the module returns those and its validation loss does not show it.
+        inputs: "probabilities" if the module returns those and no validation loss shows it.
         class_names: Names for the report and the plots.
         seed: Seeds the callback's own sampling. Training's random streams are never touched.
 
@@ -79,15 +81,23 @@ class LabelShiftCallback(Callback):
         arguments = locals()
         self.settings = Settings(**{name: arguments[name] for name in Settings.__annotations__})
         self.reweight = reweight
-        self.tracker: Any = None
+        self.tracker: PriorTracker | None = None
         self._memory, self._mailbox = Memory(), Mailbox()
         self._forget_run()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy made in the middle of a run takes none of the run's patches along."""
+        idle = object.__new__(type(self))
+        idle._forget_run()
+        return {**vars(self), **vars(idle)}
 
     def _forget_run(self) -> None:
         self._session: Session | None = None
         self._fitting: Fitting | None = None
         self._validation: ValidationRun | None = None
         self._patches, self._validation_patches = ExitStack(), ExitStack()
+        self._correction: StepCorrection | None = None
+        self._figures = Figures()
         self._restored = False
 
     @property
@@ -107,17 +117,19 @@ class LabelShiftCallback(Callback):
         return torch.stack(history) if history else torch.zeros(0, 0, dtype=torch.float64)
 
     def report(self) -> str:
-        """Whether anything shifted, whether label shift explains it, and how sure the weights are."""
+        """Whether anything shifted, whether label shift explains it, and how sure β is."""
         return self._required_estimate().report()
 
     def correct(self, logits: Array) -> Tensor:
         """The target's log-probabilities [n, K] from the module's uncorrected logits [n, K]."""
+        if self.settings.correct and self._correction is not None and self._correction.in_step:
+            raise RuntimeError("With correct=True, this step's logits are already corrected.")
         return self._required_estimate().correct(logits)
 
     def export(self, model: nn.Module) -> nn.Module:
         """A plain copy of `model`'s network, in eval mode, that returns corrected logits."""
         estimate, memory = self._required_estimate(), self._memory
-        if fingerprint(model) != memory.model:
+        if not same_model(fingerprint(model), memory.model):
             raise ValueError(
                 "The correction was calibrated on other parameters than this model's. "
                 "Run trainer.validate(model, val_loader) with this callback first."
@@ -183,11 +195,13 @@ class LabelShiftCallback(Callback):
             self._required_outlets()
         self._join_skipped_validations(trainer)
         # The strategy's hook comes after every callback's, so averaged weights are in place.
-        self._patches.enter_context(wrapped(trainer.strategy, "on_train_end", self._end_training))
+        end = partial(self._end_training, trainer)
+        self._patches.enter_context(wrapped(trainer.strategy, "on_train_end", end))
 
-    def _end_training(self, hook: Callable[[], None]) -> None:
+    def _end_training(self, trainer: Any, hook: Callable[[], None]) -> None:
         assert self._fitting is not None
         self._fitting.end()
+        self._figures.send(trainer, self._memory, final=True)
         hook()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -234,6 +248,7 @@ class LabelShiftCallback(Callback):
             # Every rank holds the same values; syncing only quiets Lightning's reminder to.
             sync = trainer.world_size > 1 and all(gathered(trainer, True))
             pl_module.log_dict(metrics(self._memory), sync_dist=sync, add_dataloader_idx=False)
+            self._figures.send(trainer, self._memory, final=trainer.state.fn == "validate")
 
     def _finish_validation(self) -> None:
         assert self._validation is not None
@@ -271,20 +286,19 @@ class LabelShiftCallback(Callback):
     def _install_correction(self, trainer: Any, step: str, track: bool) -> None:
         assert self._session is not None
         module = trainer.lightning_module
-        self._session.bring_up_to_date(self._restored)
+        self._session.bring_up_to_date(with_rows=track)
         estimate = self._required_estimate()
         correct: Callable[[Tensor], Tensor | None]
         if track:
-            from ..streaming.tracker import PriorTracker
-
             self.tracker = PriorTracker.from_estimate(estimate)
             correct = self._track
         else:
             correct = estimate.corrector().to(module.device)
         outlets = self._required_outlets()
-        correction = StepCorrection(module, outlets, correct, estimate.inputs, not track)
-        correction.install(trainer.strategy, step, self._patches)
+        self._correction = StepCorrection(module, outlets, correct, estimate.inputs, not track)
+        self._correction.install(trainer.strategy, step, self._patches)
 
     def _track(self, rows: Tensor) -> Tensor | None:
+        assert self.tracker is not None
         self.tracker.update(rows)
         return self.tracker.correct(rows) if self.settings.correct else None

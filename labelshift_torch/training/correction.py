@@ -65,7 +65,7 @@ class StepCorrection:
             for name, form in {_uncompiled(name): form for name, form in outlets.items()}.items()
             if name in parts
         ]
-        self._inside = self._corrected = False
+        self._inside = self._corrected = self.in_step = False
 
     def install(self, strategy: Any, step: str, patches: ExitStack) -> None:
         patches.enter_context(wrapped(strategy, step, self._step))
@@ -76,16 +76,18 @@ class StepCorrection:
         with ExitStack() as stack, self._context():
             for part, form in self._outlets:
                 stack.enter_context(Replaced(part, "forward", self._around(part.forward, form)))
+            stack.enter_context(Replaced(self, "in_step", True))
             output = step(*args, **kwargs)
         if not self._corrected:
             raise RuntimeError(
                 f"{self._name} did not compute its logits with the submodule that validation_step "
-                "uses, so nothing was corrected. Call callback.correct(logits) there instead."
+                "uses, so nothing was corrected. Leave correct=False, "
+                "and call callback.correct(logits) there."
             )
         return output
 
     def _around(self, forward: Callable[..., Any], form: ScoreForm) -> Callable[..., Any]:
-        @wraps(forward)
+        @wraps(forward, updated=())
         def correcting(*args: Any, **kwargs: Any) -> Any:
             if self._inside:
                 return forward(*args, **kwargs)

@@ -15,7 +15,7 @@ from .isolation import fingerprint, own_randomness, side_effects_undone
 from .ranks import summed
 from .reporting import metrics
 from .session import Session
-from .step_weighting import StepWeighting
+from .step_weighting import StepWeighting, for_the_loss
 from .train_mix import TrainMix
 from .weighting import Weigher, adjusts_logits
 
@@ -62,18 +62,15 @@ class Fitting:
             if confusion.trace() - chance < 0.02 * (1 - chance):
                 warnings.warn(
                     "LabelShiftCallback(every=None) estimates only before training, and this model "
-                    "cannot tell the classes apart yet. Start from a trained model, or use every=1.",
+                    "cannot tell the classes apart yet. Use a trained model, or every=1.",
                     stacklevel=1,
                 )
 
     def _weighting(self, patches: ExitStack) -> StepWeighting:
         assert self._memory.weights is not None
-        dtype = torch.promote_types(self._module.dtype, torch.float32)
-        if self._trainer.precision == "64-true":
-            dtype = torch.float64
         # Written in place from here on, so that compiled steps keep their graph.
-        weights = self._memory.weights.to(dtype).to(self._module.device, copy=True)
-        self._session.on_weights = lambda new: weights.copy_(new.to(dtype))
+        weights = for_the_loss(self._memory.weights, self._trainer)
+        self._session.on_weights = lambda new: weights.copy_(for_the_loss(new, self._trainer))
         adjust = adjusts_logits(self._session.settings.reweight)
         weigher = Weigher(weights, adjust, single_logit=self._wiring.form.class_dim is None)
         steps = StepWeighting(self._trainer, weigher, self._label_tensors)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from .base import Callback, refuse_unsupported
-from .step_weighting import StepWeighting
+from .step_weighting import StepWeighting, for_the_loss
 from .weighting import Weigher, adjusts_logits, as_weights
 
 
@@ -28,7 +28,9 @@ class FixedWeights(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.reweight:
-            weigher = Weigher(self.weights, self._adjust_logits, single_logit=None)
+            weigher = Weigher(
+                for_the_loss(self.weights, trainer), self._adjust_logits, single_logit=None
+            )
             StepWeighting(trainer, weigher, lambda batch: []).install(self._patches)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:

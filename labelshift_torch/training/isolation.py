@@ -125,15 +125,20 @@ def _restore_tensor(tensor: Tensor, saved: Tensor) -> None:
             tensor.copy_(saved)
 
 
-def fingerprint(module: nn.Module) -> float:
-    """A cheap number that changes when the module's parameters do."""
+def fingerprint(module: nn.Module) -> Tensor:
+    """A few values of each parameter: enough to notice that the model has changed."""
     samples = [
         values.detach().flatten()[:: max(1, values.numel() // 61)].float()
         for values in module.parameters()
         if not nn.parameter.is_lazy(values)
-    ]
-    if not samples:
-        return 0.0
-    joined = torch.cat([sample.to(samples[0].device) for sample in samples]).cpu().double()
-    # Unequal factors, since the gradients of a softmax layer sum to zero.
-    return float((joined.nan_to_num() * torch.arange(len(joined)).double().cos()).sum())
+    ] or [torch.zeros(0)]
+    return torch.cat([sample.to(samples[0].device) for sample in samples]).cpu()
+
+
+def same_model(one: Tensor, other: Tensor | None) -> bool:
+    """Whether two fingerprints agree but for a cast to half precision."""
+    return (
+        other is not None
+        and one.shape == other.shape
+        and torch.allclose(one, other, rtol=2**-8, atol=1e-7, equal_nan=True)
+    )

@@ -23,26 +23,24 @@ class Memory:
     validations: int = 0
     validation_owed: bool = False  # saved between a training batch and the validation after it
     held: bool = False  # whether the label-shift check has set the weights to 1
-    model: float | None = None  # fingerprint of the parameters that the calibration fits
+    model: Tensor | None = None  # fingerprint of the parameters that the calibration fits
+    rows_are_current: bool = False  # whether the estimate's rows are from that model too
     target: list[float] = field(default_factory=list)  # signature of the estimate's target
-    form: ScoreForm | None = None
     outlets: dict[str, ScoreForm] = field(default_factory=dict)
 
     def state_dict(self) -> State:
         state = {item.name: getattr(self, item.name) for item in fields(self)}
         state.update(
             estimate=None if self.estimate is None else self.estimate.state_dict(),
-            form=None if self.form is None else asdict(self.form),
             outlets={name: asdict(form) for name, form in self.outlets.items()},
         )
         return stamp("LabelShiftCallback", FORMAT_VERSION, state)
 
     def load_state_dict(self, state: State) -> None:
         state = unstamp("LabelShiftCallback", FORMAT_VERSION, state)
-        vars(self).update(state)
+        vars(self).update(state, rows_are_current=False)  # rows are not saved
         if state["estimate"] is not None:
             self.estimate = Estimate.from_state_dict(state["estimate"])
-            self.form = _form(state["form"])
         self.outlets = {name: _form(form) for name, form in state["outlets"].items()}
 
 

@@ -15,8 +15,8 @@ from .interception import Provenance
 from .internals import before_batch_transfer
 from .isolation import Replaced, eager, modes_kept, own_randomness, side_effects_undone
 from .settings import Settings
-from .trace import Trace
-from .wiring import USE_LABELS_FN, USE_LOGITS_FN, Snapshot, Wiring, discover, is_padding
+from .trace import Snapshot, Trace
+from .wiring import USE_LABELS_FN, USE_LOGITS_FN, Wiring, discover, is_padding
 
 
 class ScoredRows(NamedTuple):
@@ -55,11 +55,12 @@ class Reader:
         state = self._trainer.state
         with ExitStack() as stack:
             stack.enter_context(own_randomness(self._settings.seed, self.module.device))
-            stack.enter_context(modes_kept(self.module))
+            stack.enter_context(modes_kept(self._trainer.model))
             if not self._trainer.validating:
                 stack.callback(setattr, state, "stage", state.stage)
                 self._trainer.validating = True
                 self.module.on_validation_model_eval()
+                stack.callback(self.module.on_validation_model_train)
             if self.wiring is None or (self.wiring.site is not None and not self.wiring.arguments):
                 stack.enter_context(side_effects_undone(self.module))
             with torch.no_grad(), eager():
@@ -104,7 +105,7 @@ class Reader:
         self.adopt(wiring)
         if is_new and wiring.sees_labels:
             self._check_that_labels_do_not_matter()
-        return output, self._rows(logits, before, labels[wiring.label_path])
+        return output, self._rows(wiring.form.scores(logits), before, labels[wiring.label_path])
 
     def watch(self, batch: Any, step: Callable[[], Any]) -> tuple[Any, ScoredRows]:
         """Run Lightning's `step`, and take the batch's logits from it."""
@@ -157,11 +158,10 @@ class Reader:
                 return {path: labels}
         return {None: self.labels(batch)}
 
-    def _rows(self, output: Any, batch: Any, labels: Tensor | None) -> ScoredRows:
+    def _rows(self, scores: Tensor, batch: Any, labels: Tensor | None) -> ScoredRows:
         assert self.wiring is not None
         form, present = self.wiring.form, None
-        scores = form.scores(output).detach()
-        rows = form.rows(scores)
+        rows = form.rows(scores.detach())
         if self._settings.mask_fn is not None:
             present = as_tensor(self._settings.mask_fn(batch), "mask_fn's result", rows.device)
             present = present.reshape(-1).bool()
@@ -173,11 +173,11 @@ class Reader:
             rows, None if labels is None else form.label_rows(labels, scores), present
         )
 
-    def _forward(self, batch: Any, batch_idx: int) -> Any:
+    def _forward(self, batch: Any, batch_idx: int) -> Tensor:
         wiring = self.wiring
         assert wiring is not None
         if wiring.site is None:
-            return self._by_logits_fn(batch)
+            return wiring.form.scores(self._by_logits_fn(batch))
         outputs: list[Any] = []
         if wiring.arguments is None:
             with self._capturing(outputs, stop=True), suppress(_LogitsSeen):
@@ -188,7 +188,7 @@ class Reader:
         args = [self._argument(batch, argument) for argument in wiring.arguments[0]]
         kwargs = {name: self._argument(batch, value) for name, value in wiring.arguments[1].items()}
         with self._step_context():
-            return self._site(*args, **kwargs)
+            return wiring.form.scores(self._site(*args, **kwargs))
 
     @staticmethod
     def _argument(batch: Any, argument: Any) -> Any:
@@ -196,20 +196,22 @@ class Reader:
             return argument
         value = fetch(batch, argument)
         if value is None:
+            keys = "".join(f"[{key!r}]" for key in argument)
             raise ValueError(
-                f"validation_step gives the model batch{''.join(f'[{key!r}]' for key in argument)}, "
+                f"validation_step gives the model batch{keys}, "
                 "which a target batch lacks. Give target batches the same inputs."
             )
         return value
 
     def _capturing(self, outputs: list[Any], stop: bool) -> Replaced:
         assert self.wiring is not None
-        forward, occurrence = self._site.forward, self.wiring.occurrence
+        forward, occurrence, form = self._site.forward, self.wiring.occurrence, self.wiring.form
 
-        @wraps(forward)
+        @wraps(forward, updated=())
         def capturing(*args: Any, **kwargs: Any) -> Any:
             output = forward(*args, **kwargs)
-            outputs.append(output)
+            # Copied, as the step may go on to change its logits in place.
+            outputs.append(form.scores(output).clone() if len(outputs) == occurrence else None)
             if stop and len(outputs) > occurrence:
                 raise _LogitsSeen
             return output
@@ -240,8 +242,12 @@ class Reader:
         return type(self.module).forward.__qualname__ != "LightningModule.forward"
 
     def _check_that_labels_do_not_matter(self) -> None:
+        labelled = copied(self.example, clone=True)
+        labels = fetch(labelled, self._raw_label_path() or ())
+        if isinstance(labels, Tensor) and not labels.any():  # as zeros stand in for target labels
+            labels.fill_(1)
         with self.evaluating():
-            real = self.source_rows(self.prepared(copied(self.example, clone=True)), 0).scores
+            real = self.source_rows(self.prepared(labelled), 0).scores
         with self.evaluating():
             blind = self.target_rows(copied(self.example, clone=True), 0).scores
         if real.shape != blind.shape or not torch.allclose(real, blind, 1e-2, 1e-3, equal_nan=True):

@@ -1,5 +1,6 @@
 """What the callback sends to Lightning's loggers."""
 
+import time
 from importlib.util import find_spec
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from .memory import Memory
 
 PREFIX = "label_shift"
+FIRST_FIGURES = 60.0  # seconds into a fit
 
 
 def metrics(memory: Memory) -> dict[str, float]:
@@ -26,10 +28,20 @@ def metrics(memory: Memory) -> dict[str, float]:
     return {f"{PREFIX}/{k}": min(float(v), largest) for k, v in values.items() if v is not None}
 
 
-def send_figures(trainer: Any, memory: Memory) -> None:
-    """Draw the mix, the weights and the confusion matrix into each TensorBoard logger."""
-    if not trainer.is_global_zero or not (writers := _tensorboard_writers(trainer)):
-        return
+class Figures:
+    """Sends the plots to TensorBoard loggers: in mid-run, only as often as costs 1% of the time."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + FIRST_FIGURES
+
+    def send(self, trainer: Any, memory: Memory, final: bool) -> None:
+        start = time.monotonic()
+        if (final or start >= self._due) and (writers := _tensorboard_writers(trainer)):
+            _draw(writers, memory, trainer.global_step)
+            self._due = start + 100 * (time.monotonic() - start)
+
+
+def _draw(writers: list[Any], memory: Memory, step: int) -> None:
     from .. import plots
 
     estimate = memory.estimate
@@ -46,11 +58,11 @@ def send_figures(trainer: Any, memory: Memory) -> None:
         figure = plots.new_figure()
         draw(figure.subplots())
         for writer in writers:
-            writer.add_figure(f"{PREFIX}/{name}", figure, trainer.global_step, close=False)
+            writer.add_figure(f"{PREFIX}/{name}", figure, step, close=False)
 
 
 def _tensorboard_writers(trainer: Any) -> list[Any]:
-    if find_spec("matplotlib") is None:
+    if not trainer.is_global_zero or find_spec("matplotlib") is None:
         return []
     return [
         logger.experiment

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
+from math import isclose
 from typing import Any
 
 import torch
@@ -10,15 +11,15 @@ from torch import Tensor
 
 from ..core.storage import moved
 from ..estimation.result import Estimate
+from ..estimation.statistics import ShiftStatistics
 from .internals import prepared_validation_loaders
-from .isolation import fingerprint
+from .isolation import fingerprint, same_model
 from .memory import Memory
 from .ranks import gathered
 from .reader import Reader
-from .reporting import send_figures
 from .settings import Settings
 from .survey import Survey
-from .target import Target, declared_loader, separate_loaders
+from .target import NoTargetError, Target, declared_loader, separate_loaders
 
 CHECK_LEVEL = 0.01
 NEEDS_VALIDATION = (
@@ -36,8 +37,7 @@ class Session:
         self.trainer, self.settings, self.memory = trainer, settings, memory
         self.reader = Reader(trainer, settings)
         self.train_prior: Callable[[Tensor | None], Tensor | None] = lambda _: memory.train_prior
-        self.on_weights: Callable[[Tensor], None] = lambda _: None
-        self._has_estimated = False
+        self.on_weights: Callable[[Tensor], object] = lambda _: None
 
     @cached_property
     def target(self) -> Target:
@@ -55,7 +55,8 @@ class Session:
         if trainer.state.fn in ("fit", "validate"):
             loaders, limits = prepared_validation_loaders(trainer), trainer.num_val_batches
         else:
-            found = trainer.val_dataloaders or declared_loader(trainer, "validate")
+            found = trainer.val_dataloaders
+            found = declared_loader(trainer, "validate") if found is None else found
             loaders = [] if found is None else separate_loaders(found)
             limits = [float("inf")] * len(loaders)
         if not loaders:
@@ -80,18 +81,30 @@ class Session:
         return survey
 
     def model_has_changed(self) -> bool:
-        return any(gathered(self.trainer, fingerprint(self.reader.module) != self.memory.model))
+        same = same_model(fingerprint(self.reader.module), self.memory.model)
+        return not all(gathered(self.trainer, same))
 
     def target_has_changed(self) -> bool:
-        return any(gathered(self.trainer, self.target.signature() != self.memory.target))
+        try:
+            now, then = self.target.signature(), self.memory.target
+        except NoTargetError:  # a checkpoint's estimate can be used without its target
+            return False
+        same = len(now) == len(then) and all(map(partial(isclose, rel_tol=1e-5), now, then))
+        return not gathered(self.trainer, same)[0]
 
-    def bring_up_to_date(self, restored: bool) -> None:
-        """Before correcting: the estimate must be for this target, and fit this very model."""
+    def bring_up_to_date(self, with_rows: bool) -> None:
+        """Before correcting, the estimate must be for this target and fit this very model.
+
+        `with_rows`: it must also hold the model's validation rows, as a tracker needs.
+        """
+        model_has_changed = self.model_has_changed()
         if self.memory.estimate is None:
             reason, with_target = "There is no estimate yet", True
-        elif restored and self.settings.target is not None and self.target_has_changed():
-            reason, with_target = "The checkpoint's estimate is for another target", True
-        elif self.model_has_changed():
+        elif self.target_has_changed():
+            reason, with_target = "The last estimate is for another target", True
+        elif with_rows and (model_has_changed or not self.memory.rows_are_current):
+            reason, with_target = "Tracking needs this model's validation outputs", True
+        elif model_has_changed:
             reason, with_target = "The model has changed since it was calibrated", False
         else:
             return
@@ -99,7 +112,7 @@ class Session:
         survey = self.own_survey(with_target, missing=f"{reason}, so it cannot correct. {remedy}")
         self.conclude(survey, with_target, fingerprint(self.reader.module), tolerant=False)
 
-    def conclude(self, survey: Survey, with_target: bool, model: float, tolerant: bool) -> None:
+    def conclude(self, survey: Survey, with_target: bool, model: Tensor, tolerant: bool) -> None:
         """Estimate, or without the target only recalibrate, for the model with that fingerprint.
 
         With `tolerant`, a failure leaves the last good weights and warns.
@@ -122,11 +135,9 @@ class Session:
             return
         wiring = self.reader.wiring
         assert wiring is not None
-        memory.model, memory.form, memory.outlets = model, wiring.form, wiring.outlets
-        if with_target:
-            send_figures(self.trainer, memory)
+        memory.model, memory.outlets, memory.rows_are_current = model, wiring.outlets, with_target
 
-    def _estimate(self, statistics: Any, prior: Tensor | None) -> None:
+    def _estimate(self, statistics: ShiftStatistics, prior: Tensor | None) -> None:
         memory, settings = self.memory, self.settings
         if memory.weights is not None and len(memory.weights) != statistics.num_classes:
             memory.history, memory.applied_weights, prior = [], None, None
@@ -142,8 +153,7 @@ class Session:
         assert memory.weights is not None
         memory.train_prior = prior
         memory.history.append(memory.weights.cpu())
-        if not self._has_estimated:
-            memory.target, self._has_estimated = self.target.signature(), True
+        memory.target = self.target.signature()
         if rejected:
             _warn(
                 "the target is not a mixture of the validation classes: more than the class mix "

@@ -5,12 +5,20 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .audit import Audit
 from .interception import Intercepting, Rerouting
 from .isolation import eager, wrapped
 from .weighting import NOTHING_WEIGHTED, Weigher
+
+
+def for_the_loss(weights: Tensor, trainer: Any) -> Tensor:
+    """A copy of `weights` on the module's device, in the precision that its losses have."""
+    module = trainer.lightning_module
+    double = trainer.precision == "64-true" or module.dtype == torch.float64
+    return weights.to(torch.float64 if double else torch.float32).to(module.device, copy=True)
 
 
 class StepWeighting:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ..core.storage import State
 from ..estimation.statistics import ShiftStatistics
 from .batches import copied
 from .loaders import batches_of, length, unpadded_rows
@@ -20,6 +21,8 @@ from .wiring import Wiring
 
 PROGRESS_DELAY = 2.0  # seconds before a pass shows a progress bar
 _TOLERATED_UNLABELLED = 0.1
+
+Parcel = tuple[State | None, list[float] | None]  # statistics, and a digest of their rows
 
 
 class _Side:
@@ -34,23 +37,24 @@ class _Side:
 
     def note(self, scores: Tensor) -> None:
         self.rows += len(scores)
-        if self.may_repeat:
+        if self.may_repeat and len(scores):
             values = scores.float().nan_to_num(0, 0, 0).reshape(len(scores), -1)
             self.digest += torch.stack([values[:, 0].sin().sum(), values[:, -1].cos().sum()])
+
+    def parcel(self) -> Parcel:
+        digest = [self.rows, *self.digest.tolist()] if isinstance(self.digest, Tensor) else None
+        return None if self.statistics is None else self.statistics.state_dict(), digest
 
 
 class Survey:
     def __init__(self, trainer: Any, settings: Settings, reader: Reader, loader: Any) -> None:
-        self._trainer, self._settings, self._reader, self._loader = (
-            trainer,
-            settings,
-            reader,
-            loader,
-        )
+        self._trainer, self._settings = trainer, settings
+        self._reader, self._loader = reader, loader
+        self._is_distributed = trainer.world_size > 1
         self._target = _Side(False)
         self._failure: Exception | None = None
         self._rows_left = unpadded_rows(self._loader)
-        self._source = _Side(self._trainer.world_size > 1 and self._rows_left is None)
+        self._source = _Side(self._is_distributed and self._rows_left is None)
         self._unlabelled: Tensor | int = 0
 
     @property
@@ -68,6 +72,7 @@ class Survey:
         return statistics
 
     def _statistics(self, side: _Side) -> ShiftStatistics:
+        side = side if self._is_distributed else self._source  # one process needs only one set
         if side.statistics is None:
             side.statistics = self._new_statistics()
         return side.statistics
@@ -123,7 +128,7 @@ class Survey:
 
     def read_target(self, target: Target) -> None:
         """A failure is kept for `merged`, so that every rank still reaches the same collectives."""
-        self._target = side = _Side(self._trainer.world_size > 1 and not target.is_split)
+        self._target = side = _Side(self._is_distributed and not target.is_split)
         try:
             with self._reader.evaluating():
                 batches = self._shown(target.batches(), target.batch_count(), "target")
@@ -136,26 +141,16 @@ class Survey:
             self._failure = error
 
     def _shown(self, batches: Iterable[Any], total: int | None, name: str) -> Iterator[Any]:
-        bar = self._trainer.progress_bar_callback
-        if bar is None or not self._trainer.is_global_zero:
+        if self._trainer.progress_bar_callback is None or not self._trainer.is_global_zero:
             return iter(batches)
         title = f"Label shift: {name}"
         return iter(tqdm(batches, title, total, leave=False, unit="batch", delay=PROGRESS_DELAY))
 
     def merged(self) -> Callable[[], ShiftStatistics]:
         """Exchange statistics. The result raises on every rank if any rank failed."""
-        sides, distributed = (self._source, self._target), self._trainer.world_size > 1
-        ours = [
-            (
-                side.statistics.state_dict()
-                if distributed and side.statistics
-                else side.statistics,
-                [side.rows, *side.digest.tolist()] if isinstance(side.digest, Tensor) else None,
-            )
-            for side in sides
-        ]
         problem = None if self._failure is None else repr(self._failure)
-        everyone = gathered(self._trainer, (problem, ours))
+        sides = [side.parcel() for side in (self._source, self._target) if self._is_distributed]
+        everyone = gathered(self._trainer, (problem, sides))
 
         def result() -> ShiftStatistics:
             if self._failure is not None:
@@ -163,14 +158,15 @@ class Survey:
             for rank, (problem, _) in enumerate(everyone):
                 if problem is not None:
                     raise RuntimeError(f"scoring the target failed on rank {rank}: {problem}")
-            total = self._new_statistics() if distributed else self._statistics(self._source)
-            for index in range(0 if distributed else 1, len(sides)):
-                for part in _without_repeats([parts[index] for _, parts in everyone]):
-                    if distributed:
-                        method, device = self._settings.method, self._reader.module.device
-                        part = ShiftStatistics.from_state_dict(part, method, device)
-                    total.merge(part)
             self._warn_of_unlabelled_positions()
+            if not self._is_distributed:
+                return self._statistics(self._source)
+            total, device = self._new_statistics(), self._reader.module.device
+            for parcels in zip(*(sides for _, sides in everyone), strict=True):
+                for state in _without_repeats(parcels):
+                    total.merge(
+                        ShiftStatistics.from_state_dict(state, self._settings.method, device)
+                    )
             return total
 
         return result
@@ -185,7 +181,7 @@ class Survey:
             )
 
 
-def _without_repeats(parts: list[tuple[Any, list[float] | None]]) -> Iterator[Any]:
+def _without_repeats(parts: Iterable[Parcel]) -> Iterator[State]:
     """Ranks that read an unsharded stream all hold the same rows, which count once."""
     seen: list[Tensor] = []
     for statistics, digest in parts:

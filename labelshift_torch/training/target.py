@@ -14,15 +14,28 @@ from ..core.inputs import as_tensor
 from .batches import is_label_name, tensors
 from .internals import loader_over
 from .isolation import own_randomness
-from .loaders import batched, batches_of, epoch_indices, is_indexed, length, random_part
+from .loaders import (
+    batched,
+    batches_of,
+    epoch_indices,
+    is_indexed,
+    kept_generators,
+    length,
+    random_part,
+)
 from .settings import Settings
 
 BATCH_ROWS = 64  # for a target that does not come in batches
 
 
+class NoTargetError(ValueError):
+    """Neither the callback nor the module names a target."""
+
+
 class Target:
     def __init__(self, trainer: Any, settings: Settings) -> None:
         self._trainer, self._settings = trainer, settings
+        self._first_input: float | None = None
         with own_randomness(settings.seed, torch.device("cpu")):
             source = _default_target(trainer) if settings.target is None else settings.target
             self._loaders = [_as_loader(part) for part in separate_loaders(source)]
@@ -41,7 +54,7 @@ class Target:
     def _split(self) -> list[Any]:
         """This rank's batches of each loader. A cap takes the same fraction of each, at random."""
         units = [epoch_indices(p) if is_indexed(p) else p for p in self._loaders]
-        rows = sum(
+        self._rows = rows = sum(
             len(part) if is_indexed(loader) else sum(map(batch_rows, part))
             for loader, part in zip(self._loaders, units, strict=True)
         )
@@ -66,38 +79,35 @@ class Target:
     def _batches(self) -> Iterator[Any]:
         cap, rows = None if self.is_split else self._settings.max_target_rows, 0
         for share in self._shares:
-            for batch in share if self.is_split else batches_of(share):
-                yield batch
-                rows += 0 if cap is None else batch_rows(batch)
-                if cap is not None and rows >= cap:
-                    return
+            with kept_generators(share):
+                for batch in share if self.is_split else batches_of(share):
+                    if self._first_input is None:
+                        self._first_input = _first_input(batch)
+                    yield batch
+                    rows += 0 if cap is None else batch_rows(batch)
+                    if cap is not None and rows >= cap:
+                        return
 
     def signature(self) -> list[float]:
-        """A few numbers that tell this target from another, so a checkpoint's estimate is not
-        taken for the wrong one. Empty where that cannot be told without consuming the target.
+        """Two numbers that tell this target from another, so that a saved estimate is not taken
+        for the wrong one. They hold on rank 0, and are missing for a stream.
         """
-        marks: list[float] = []
-        with own_randomness(0, torch.device("cpu")):
-            for loader in self._loaders if self.is_split else []:
-                if is_indexed(loader):
-                    indices = epoch_indices(loader)
-                    rows = random_part(indices, 8, seed=0)
-                    size = len(indices)
-                    sample = [loader.dataset[index] for index in rows]
-                else:
-                    size, sample = len(loader), random_part(loader, 2, seed=0)
-                marks += [size, sum(_input_sum(item) for item in sample)]
-        return marks
+        if not self.is_split or not self._trainer.is_global_zero:
+            return []
+        if self._first_input is None:
+            with own_randomness(self._settings.seed, torch.device("cpu")):
+                list(islice(self._batches(), 1))
+        return [self._rows, self._first_input or 0.0]
 
 
 def batch_rows(batch: Any) -> int:
     return next((len(part) for part in tensors(batch).values() if part.ndim), 1)
 
 
-def _input_sum(item: Any) -> float:
-    item = {"": torch.as_tensor(item)} if isinstance(item, np.ndarray) else item
-    inputs = (part for path, part in tensors(item).items() if not any(map(is_label_name, path)))
-    return float(next(inputs, torch.zeros(())).cpu().double().nan_to_num().abs().sum())
+def _first_input(batch: Any) -> float:
+    inputs = (part for path, part in tensors(batch).items() if not any(map(is_label_name, path)))
+    row = torch.atleast_1d(next(inputs, torch.zeros(())))[:1]
+    return float(row.cpu().double().nan_to_num().abs().sum())
 
 
 def separate_loaders(source: Any) -> list[Any]:
@@ -140,7 +150,7 @@ def _default_target(trainer: Any) -> Any:
     for stage in ("predict", "test"):
         if (loader := declared_loader(trainer, stage)) is not None:
             return loader
-    raise ValueError(
+    raise NoTargetError(
         "LabelShiftCallback has no target rows. Pass target=your_unlabelled_loader, or define "
         "predict_dataloader or test_dataloader on the module or datamodule."
     )

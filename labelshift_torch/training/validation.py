@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
+
 from .batches import copied
 from .isolation import fingerprint, wrapped
 from .session import Session
@@ -27,7 +29,7 @@ class ValidationRun:
         self._target = session.target if self._with_target else None
         self._watching = self._learnt = False
         self._raw: Any = None
-        self._model: float | None = None
+        self._model: Tensor | None = None
         patches.enter_context(wrapped(trainer.strategy, "validation_step", self._step))
         patches.enter_context(wrapped(trainer.precision_plugin, "convert_input", self._keep_raw))
 

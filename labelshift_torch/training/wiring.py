@@ -1,17 +1,25 @@
 """Works out from one validation step where a module's logits and labels are."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core.inputs import as_scores, normalised_logs
-from .batches import Path, is_label_name, tensors, walk
+from .batches import Path, is_label_name
 from .losses import LossCall
-from .scores import ScoreForm, possible_forms
-from .trace import ModuleCall, Trace
+from .matching import (
+    Match,
+    disagreement,
+    fits,
+    fitting_pairs,
+    kept_rows,
+    log_prob_rows,
+    loss_rows,
+    of_each_kind,
+)
+from .scores import ScoreForm
+from .trace import ModuleCall, Snapshot, Trace
 
 USE_LOGITS_FN = "Pass logits_fn=lambda module, batch: ..., which returns a batch's logits."
 USE_LABELS_FN = "Pass labels_fn=lambda batch: ..., which returns a batch's class indices."
@@ -44,36 +52,6 @@ class Wiring:
         return any(isinstance(p, tuple) and p == self.label_path[: len(p)] for p in passed)
 
 
-class Snapshot:
-    """A batch as it was before a step could change it."""
-
-    def __init__(self, batch: Any) -> None:
-        self.nodes = dict(walk(batch))
-        self.tensors = tensors(batch)
-        self._values = {path: part.clone() for path, part in self.tensors.items()}
-
-    def path_of(self, value: Any) -> Path | None:
-        """Where `value` was in the batch, if it is still as it was."""
-        for path, node in self.nodes.items():
-            if node is value and (parts := tensors(value)):
-                before = {
-                    p[len(path) :]: t for p, t in self._values.items() if p[: len(path)] == path
-                }
-                if parts.keys() == before.keys() and all(_same(parts[p], before[p]) for p in parts):
-                    return path
-            elif node is value and isinstance(value, list | tuple):
-                return path
-        return None
-
-
-class _Match(NamedTuple):
-    call: ModuleCall | None
-    form: ScoreForm
-    label_path: Path | None
-    labels: Tensor
-    output: Any
-
-
 def discover(
     trace: Trace,
     batch: Snapshot,
@@ -88,18 +66,18 @@ def discover(
     The step's own loss, where it has one, is the evidence; without it, shapes and convention are.
     """
     outputs = [(call, call.output) for call in reversed(trace.calls)]
-    matches = list(_matches(outputs, labels, batch))
+    matches = list(fitting_pairs(outputs, labels, batch))
     loss = None
     if given_output is None:
         found, loss = _by_loss(matches, trace.losses, labels_are_given)
-        match = found or _by_convention(matches, trace.module, labels_are_given)
-        reference = None if loss is None else _loss_rows(loss)
+        match = found or _by_convention(matches, trace.module)
+        reference = None if loss is None else loss_rows(loss)
     else:
-        given = list(_matches([(None, given_output)], labels, batch))
-        match = _by_convention(given, trace.module, labels_are_given)
-        reference = _log_probs(match)
+        given = list(fitting_pairs([(None, given_output)], labels, batch))
+        match = _by_convention(given, trace.module)
+        reference = log_prob_rows(match)
         matches = [other for other in matches if other.labels is match.labels]
-        loss = next((c for c in trace.losses if _kept_rows(match, c) is not None), None)
+        loss = next((c for c in trace.losses if kept_rows(match, c) is not None), None)
     outlets = _outlets(match, matches, reference, loss if given_output is None else None)
     if inputs is not None:
         match = match._replace(form=replace(match.form, inputs=inputs))
@@ -124,60 +102,35 @@ def discover(
     return wiring, match.output
 
 
-def _matches(
-    outputs: list[tuple[Any, Any]], labels: dict[Path | None, Tensor], batch: Snapshot
-) -> Iterator[_Match]:
-    for path, values in labels.items():
-        for call, output in outputs:
-            for form in possible_forms(output, values):
-                if form.class_dim is None and _is_multi_label(form.scores(output), values, batch):
-                    continue
-                yield _Match(call, form, path, values, output)
-
-
-def _is_multi_label(scores: Tensor, labels: Tensor, batch: Snapshot) -> bool:
-    """[rows, m] single logits are m tasks, unless an input has m tokens."""
-    return (
-        scores.ndim == 2
-        and scores.shape[1] > 1
-        and not any(
-            part is not labels
-            and part.shape[:2] == scores.shape
-            and (part.ndim > 2 or not part.is_floating_point())
-            for part in batch.tensors.values()
-        )
-    )
-
-
 def _by_loss(
-    matches: list[_Match], losses: list[LossCall], labels_are_given: bool
-) -> tuple[_Match | None, LossCall | None]:
+    matches: list[Match], losses: list[LossCall], labels_are_given: bool
+) -> tuple[Match | None, LossCall | None]:
     """The output and labels that went into one of the step's losses."""
     for first in matches:
         for order, loss in enumerate(losses):
-            if _kept_rows(first, loss) is None:
+            if kept_rows(first, loss) is None:
                 continue
             rivals = [
                 variant
                 for match in matches
-                if match.labels is first.labels and _kept_rows(match, loss) is not None
+                if match.labels is first.labels and kept_rows(match, loss) is not None
                 if match.call is not None and match.call.losses_before <= order
-                for variant in _of_each_kind(match)
+                for variant in of_each_kind(match)
             ]
-            errors = [_error(match, _loss_rows(loss), loss) for match in rivals]
+            errors = [disagreement(match, loss_rows(loss), loss) for match in rivals]
             if rivals and min(errors) <= 1:
                 least = max(min(errors), 0.01)
                 return next(m for m, e in zip(rivals, errors, strict=True) if e <= least), loss
             if rivals:  # scaled or averaged on the way; still a classifier's output
                 return rivals[0], loss
-    if not labels_are_given and any(_fits(m.form, loss) for m in matches[:1] for loss in losses):
+    if not labels_are_given and any(fits(m.form, loss) for m in matches[:1] for loss in losses):
         raise ValueError(
             f"The loss in validation_step is not on labels as the batch holds them. {USE_LABELS_FN}"
         )
     return None, None
 
 
-def _by_convention(matches: list[_Match], module: nn.Module, labels_are_given: bool) -> _Match:
+def _by_convention(matches: list[Match], module: nn.Module) -> Match:
     """The last output with a score vector for each of the likeliest labels."""
     matches = [
         match
@@ -207,75 +160,23 @@ def _follows_logits(module: nn.Module, name: str) -> bool:
 
 
 def _outlets(
-    chosen: _Match, matches: list[_Match], reference: Tensor | None, loss: LossCall | None
+    chosen: Match, matches: list[Match], reference: Tensor | None, loss: LossCall | None
 ) -> dict[str, ScoreForm]:
-    reference = _log_probs(chosen) if reference is None else reference
+    reference = log_prob_rows(chosen) if reference is None else reference
     outlets: dict[str, ScoreForm] = {}
-    if _error(chosen, reference, loss) > 1:
+    if disagreement(chosen, reference, loss) > 1:
         return outlets
     outermost = chosen.call
     for match in matches:
         if match.call is None or match.labels is not chosen.labels:
             continue
         if outermost is None or match.call is outermost or match.call.is_inside(outermost):
-            variants = [chosen] if match.call is chosen.call else _of_each_kind(match)
+            variants = [chosen] if match.call is chosen.call else of_each_kind(match)
             for variant in variants:
-                if _error(variant, reference, loss) <= 1:
+                if disagreement(variant, reference, loss) <= 1:
                     outlets.setdefault(match.call.name, variant.form)
                     outermost = outermost or match.call
     return outlets
-
-
-def _of_each_kind(match: _Match) -> list[_Match]:
-    return [match, match._replace(form=replace(match.form, inputs="probabilities"))]
-
-
-def _fits(form: ScoreForm, loss: LossCall) -> bool:
-    if loss.binary:
-        return form.class_dim is None
-    return form.class_dim is not None and loss.input.shape[loss.class_dim] == form.num_classes
-
-
-def _loss_form(loss: LossCall) -> ScoreForm:
-    if loss.binary:
-        return ScoreForm((), None, 2, "logits" if "logits" in loss.name else "probabilities")
-    return ScoreForm((), loss.class_dim, loss.input.shape[loss.class_dim])
-
-
-def _loss_rows(loss: LossCall) -> Tensor:
-    return _log_probs(_Match(None, _loss_form(loss), None, loss.target, loss.input))
-
-
-def _log_probs(match: _Match) -> Tensor:
-    form = match.form
-    rows = as_scores(form.rows(form.scores(match.output)), "logits", form.inputs)
-    return normalised_logs(rows, form.inputs).clamp(min=-12)
-
-
-def _kept_rows(match: _Match, loss: LossCall) -> Tensor | None:
-    """Which rows of `match` the loss was given, if it was given their labels."""
-    if not _fits(match.form, loss):
-        return None
-    labels = match.form.label_rows(match.labels, match.form.scores(match.output))
-    given = _loss_form(loss).label_rows(loss.target, loss.input)
-    kept = torch.ones_like(labels, dtype=torch.bool)
-    if len(given) != len(labels):
-        kept = (labels >= 0) & (labels < match.form.num_classes)
-    return kept if torch.equal(labels[kept], given.to(labels.device)) else None
-
-
-def _error(match: _Match, reference: Tensor, loss: LossCall | None) -> float:
-    """The largest gap between log-probabilities, in units of what rounding explains."""
-    rows = _log_probs(match)
-    kept = None if loss is None else _kept_rows(match, loss)
-    rows = rows if kept is None else rows[kept]
-    if rows.shape != reference.shape:
-        return float("inf")
-    halved = match.form.scores(match.output).dtype.itemsize < 4
-    gap = (
-        rows.nan_to_num(99) - reference.nan_to_num(99)
-    ).abs() * reference.nan_to_num().exp().sqrt()
-    return float(gap.max()) / (0.03 if halved else 1e-4) if len(gap) else 0.0
 
 
 def _arguments(
@@ -302,7 +203,7 @@ def _ignored_labels(form: ScoreForm, loss: LossCall | None, module: nn.Module) -
     return tuple(sorted(ignored))
 
 
-def _padding(match: _Match, batch: Snapshot, ignored: tuple[int, ...]) -> tuple[Path, float] | None:
+def _padding(match: Match, batch: Snapshot, ignored: tuple[int, ...]) -> tuple[Path, float] | None:
     """The input that marks padded tokens, since a target batch has no labels to mark them."""
     labels = match.labels
     if labels.ndim < 2:
@@ -322,9 +223,3 @@ def _padding(match: _Match, batch: Snapshot, ignored: tuple[int, ...]) -> tuple[
 
 def is_padding(part: Tensor, value: float, positions: int) -> Tensor:
     return (part == value).reshape(positions, -1).all(1)
-
-
-def _same(one: Tensor, other: Tensor) -> bool:
-    if one.layout != torch.strided:
-        return True
-    return one.shape == other.shape and bool(((one == other) | (one != one)).all())

@@ -148,3 +148,30 @@ def test_tracking_follows_a_jump(correct):
     assert_close(callback.tracker.target_prior, SHIFTED[::-1], 0.08)
     hits = (torch.cat(outputs[20:]).argmax(1) == labels).sum()
     assert (hits > (model(later).argmax(1) == labels).sum() + 40) == correct
+
+
+def test_tracking_from_a_checkpoint_reads_the_validation_rows_again(tmp_path):
+    fit(OtherCalls(), new_callback(), max_epochs=1).save_checkpoint(tmp_path / "a.ckpt")
+    callback = new_callback(track=True)
+    predict(trainer(callback), OtherCalls(), ckpt_path=tmp_path / "a.ckpt")
+    assert_close(callback.tracker.target_prior, SHIFTED, 0.06)
+
+
+def test_predicting_in_lower_precision_needs_no_new_calibration():
+    model = Classifier()
+    callback = validated(model, correct=True)
+    expected = callback.correct(model(X))
+    assert_close(
+        predict(trainer(callback, precision="bf16-true"), model).exp(), expected.exp(), 0.03
+    )
+
+
+def test_correcting_twice_is_refused():
+    class Twice(Classifier):
+        def predict_step(self, batch, batch_idx):
+            return callback.correct(self(batch[0]))
+
+    model = Twice()
+    callback = validated(model, correct=True)
+    with pytest.raises(RuntimeError, match="already corrected"):
+        predict(trainer(callback), model)

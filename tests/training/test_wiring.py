@@ -253,7 +253,7 @@ def test_logits_fn_and_labels_fn():
             return self.model(x).argmax(1)
 
     train, val = loader(TRAIN[0], TRAIN[1] + 1), loader(VAL[0], VAL[1] + 1)
-    with pytest.raises(ValueError, match="logits_fn|labels_fn"):
+    with pytest.raises(ValueError, match=r"logits_fn|labels_fn"):
         fit(Functional(), new_callback(), train=train, val=val)
     settings = {"logits_fn": Functional.logits, "labels_fn": lambda batch: batch[1] - 1}
     callback = new_callback(**settings)
@@ -447,3 +447,37 @@ def test_a_hugging_face_classifier_that_computes_its_own_loss():
     assert_close(parameters(model), parameters(twin))
     raw = torch.cat(trainer().predict(model, target))
     assert_close(torch.cat(run.predict(model, target)), callback.correct(raw), 1e-3)
+
+
+def test_logits_that_the_step_changes_in_place_are_read_before_that():
+    model = Steps(lambda m, b: m(b[0]).add_(torch.tensor([2.0, 0, 0])))
+    assert_close(validated(model).estimate.target_prior, expected_prior())
+
+
+def test_batches_of_one_row():
+    found = validated(
+        Classifier(), loader(*VAL, batch_size=1), target=loader(TARGET[0], batch_size=1)
+    )
+    assert_close(found.estimate.target_prior, expected_prior())
+
+
+def test_lazy_and_scripted_layers():
+    for layer in (nn.LazyLinear(3), torch.jit.trace(network(), VAL[0])):
+        model, callback = Classifier(lr=0), new_callback()
+        model.model = layer
+        fit(model, callback, num_sanity_val_steps=0, max_epochs=1)
+        assert_close(callback.estimate.confusion.sum(1), model(VAL[0]).softmax(1).mean(0))
+
+
+def test_a_step_that_needs_its_epoch_to_have_started():
+    class Collecting(Classifier):
+        def on_validation_epoch_start(self):
+            self.outputs = []
+
+        def validation_step(self, batch, batch_idx):
+            logits = self(preprocess(batch[0]))
+            self.outputs.append(logits)
+
+    callback = new_callback()
+    fit(Collecting(), callback, num_sanity_val_steps=0, max_epochs=1)
+    assert_close(callback.history[0] / 3, SHIFTED, 0.06)
