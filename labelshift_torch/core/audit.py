@@ -31,12 +31,19 @@ class Audit:
         self.marks[mark].clamp_(max=value)
 
     def _mark_first(self, mark: int, found: Tensor, mask: Tensor | None) -> None:
-        any_found, first = (found if mask is None else found & mask).max(0)
+        found = found if mask is None else found & mask
+        if found.is_cpu and not found.any():  # on a CPU, looking costs less than marking
+            return
+        any_found, first = found.max(0)
         self._lower(mark, torch.where(any_found, (first + self.rows).to(self.marks), math.inf))
 
     def labels(self, labels: Tensor, num_classes: int, mask: Tensor | None = None) -> Tensor:
         """Labels as indices, with `num_classes` for a masked or bad one. Call before `scores`."""
         whole = labels.long()
+        if labels.is_cpu and mask is None and not labels.is_floating_point():
+            lowest, highest = whole.aminmax()
+            if lowest.item() >= 0 and highest.item() < num_classes:
+                return whole.clone()
         good = (whole >= 0) & (whole < num_classes)
         if labels.is_floating_point():
             good &= whole == labels
@@ -51,7 +58,7 @@ class Audit:
             probe = (table if self.inputs == "logits" else table.abs()).amax(1)
             if self.inputs == "logits" and table.shape[1] == 1:
                 probe = probe.sigmoid()
-        self._mark_first(NOT_FINITE, ~probe.isfinite(), mask)
+        self._mark_first(NOT_FINITE, (probe * 0).isnan(), mask)
         if self.inputs == "probabilities":
             self._mark_first(NOT_PROBABILITY, ~_like_probabilities(table, SUM_TOLERANCE), mask)
         elif self.inputs == "logits":
@@ -61,6 +68,9 @@ class Audit:
     def _glance(self, table: Tensor, mask: Tensor | None) -> None:
         if mask is None and table.shape[1] > 1:
             table = table[:GLANCE]
+        if table.is_cpu and mask is None and table.min() < 0:
+            self.marks[REAL_LOGITS] = 0
+            return
         self._mark_first(REAL_LOGITS, ~_like_probabilities(table, SUM_TOLERANCE / 2), mask)
         # The spread tells one column of probabilities from an untrained model's small logits.
         low, high = table.amin(1), table.amax(1)

@@ -24,7 +24,8 @@ class FittedCalibration:
     family: Family
     parameters: Tensor
     prior: Prior
-    curvature: Tensor | None  # the data's, for the last block of parameters; None if not fitted
+    counts: Tensor  # labelled rows of each class
+    curvature: Tensor  # the data's, for the last block of parameters
 
     @property
     def map(self) -> Calibration:
@@ -33,12 +34,16 @@ class FittedCalibration:
     def likelihood(self, rows: Rows) -> Likelihood:
         return self.family.likelihood(rows, self.parameters)
 
-    def count_covariance(self, rows: Rows, mix: Tensor) -> Tensor | float:
+    def count_covariance(self, rows: Rows, mix: Tensor) -> Tensor:
         """What the parameters' uncertainty adds to the sum of the posteriors of `rows` at `mix`."""
-        if self.curvature is None:
-            return 0.0
         found = derivatives(self.family, self.family.pieces(rows), self.parameters, mix, True)
-        return squares.sandwich(found.curvature[-1], self.prior.covariance(self.curvature))
+        covariance = self.prior.covariance(self.curvature)
+        if covariance.ndim == 2:
+            # The likelihood counts the classes' sizes as noise, but they are known: the biases are
+            # surer by that much (Prentice and Pyke 1979).
+            response = covariance @ self.curvature[:, self.family.biases]
+            covariance = covariance - squares.sandwich(response, 1 / self.counts.clamp(min=1))
+        return squares.sandwich(found.curvature[-1], covariance)
 
 
 @plain_torch()
@@ -64,18 +69,18 @@ def fit_parameters(
     mix = counts / len(rows)
     prior = Prior.of(family, mix if train_prior is None else train_prior, applied_weights)
     if kind == "none":
-        return FittedCalibration(family, prior.origin, prior, None)
-    return _newton(family, family.pieces(rows), mix, prior)
+        return FittedCalibration(family, prior.origin, prior, counts, torch.zeros_like(counts))
+    return _newton(family, family.pieces(rows), counts, prior)
 
 
-def _newton(family: Family, pieces: list[Piece], mix: Tensor, prior: Prior) -> FittedCalibration:
+def _newton(family: Family, pieces: list[Piece], counts: Tensor, prior: Prior) -> FittedCalibration:
     totals = sum(observed(family, piece) for piece in pieces)
     assert isinstance(totals, Tensor)
-    glimpse = pieces[0].shared[0]
+    mix = counts / counts.sum()
     # From too sharp a start, the curvature vanishes and Newton steps overshoot.
     parameters = prior.origin.clone()
     parameters[0] = (3 / _typical_spread(pieces)).clamp(max=1)
-    damping = 1 + 30 * torch.finfo(glimpse.dtype).eps
+    damping = 1 + 30 * torch.finfo(pieces[0].shared[0].dtype).eps
     here, learning = derivatives(family, pieces, parameters, mix), False
     for _ in range(MOST_STEPS):
         uphill = totals - here.slope
@@ -102,7 +107,7 @@ def _newton(family: Family, pieces: list[Piece], mix: Tensor, prior: Prior) -> F
         else:
             break  # rounding hides any further gain
         parameters, here = trial, there
-    return FittedCalibration(family, parameters, prior, here.curvature[-1])
+    return FittedCalibration(family, parameters, prior, counts, here.curvature[-1])
 
 
 def _typical_spread(pieces: list[Piece]) -> Tensor:

@@ -1,5 +1,6 @@
 """Turn users' arrays into checked tensors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .audit import Audit
-from .numerics import at_least_float32, result_dtype
+from .numerics import at_least_float32, result_dtype, row_softmax
 
 Array: TypeAlias = Tensor | np.ndarray | Sequence[Any]
 
@@ -70,7 +71,7 @@ def as_scores(
 def normalised_logs(scores: Tensor, inputs: str) -> Tensor:
     """Finite log-probabilities of scores [rows, classes]; a bad row stays NaN."""
     logits = scores.log() if inputs == "probabilities" else scores
-    return logits.log_softmax(-1).clamp(min=IMPOSSIBLE)
+    return row_softmax(logits, log=True).clamp(min=IMPOSSIBLE)
 
 
 def log_probabilities(
@@ -121,6 +122,7 @@ def as_prior(
             f"{name} must hold one share for each of the {num_classes} classes; "
             f"got shape {list(prior.shape)}"
         )
-    if not (prior.isfinite().all() and (prior >= 0).all() and prior.sum() > 0):
+    total = prior.sum()
+    if not (0 < float(total) < math.inf and float(prior.min()) >= 0):
         raise ValueError(f"{name} must be finite, not negative and not all zero; got {prior}")
-    return prior / prior.sum()
+    return prior / total

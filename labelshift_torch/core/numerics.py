@@ -1,7 +1,7 @@
 """Where and in what precision the maths runs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -31,15 +31,25 @@ def piece_rows(width: int, device: torch.device) -> int:
     return max(1, (2**18 if device.type == "cpu" else 2**25) // width)
 
 
+def row_softmax(scores: Tensor, log: bool = False) -> Tensor:
+    """The softmax, or its logarithm, of each row of `scores` [n, K]."""
+    function = torch.log_softmax if log else torch.softmax
+    if scores.shape[1] < NARROW and scores.device.type == "cpu":
+        return function(scores.mT, 0).mT
+    return function(scores, 1)
+
+
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Undo the caller's autocast and inference mode, whose tensors would fail in training."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda" if torch.cuda.is_available() else "cpu", enabled=False),
-    ):
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if torch.is_grad_enabled():
+            stack.enter_context(torch.set_grad_enabled(False))
+        for kind in ("cpu", "cuda", "mps"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
         yield
 
 

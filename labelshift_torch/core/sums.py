@@ -24,14 +24,14 @@ class Sums:
         return cls(first, torch.zeros_like(first), first.new_zeros(num_classes))
 
     def add_source(self, vectors: Tensor, labels: Tensor) -> None:
-        vectors = vectors.to(torch.float64, copy=True)
+        vectors = vectors.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
         self.first.index_add_(0, labels, vectors)
         self.second.index_add_(0, labels, vectors.mul_(vectors))
 
     def add_target(self, vectors: Tensor, mask: Tensor | None) -> None:
         if mask is not None:
             vectors = vectors.where(mask[:, None], 0)
-        self.target += vectors.sum(0, dtype=torch.float64)
+        self.target += vectors.double().sum(0)
 
     def merge(self, other: "Sums") -> None:
         for name, total in vars(self).items():

@@ -1,13 +1,17 @@
 """Estimate from arrays that are already in memory."""
 
 from collections.abc import Sequence
+from functools import partial
 
+import torch
 from torch import Tensor
 
-from ..core.inputs import Array, as_table, as_tensor
-from ..estimators.base import Estimator
+from ..core.inputs import Array, as_column, as_table, as_tensor
+from ..estimators.base import Estimator, KeptRows
 from .result import Estimate
 from .statistics import ShiftStatistics
+
+COPIED_VALUES = 2**23  # larger arrays cost more to copy than to estimate from
 
 
 def estimate(
@@ -44,12 +48,35 @@ def estimate(
     classes = max(2, source.shape[1])
     if inputs == "features":
         classes = _classes_of_features(val_labels, train_prior, class_names)
-    statistics = ShiftStatistics(classes, method, inputs, keep_rows=True, seed=seed)
+    target = as_table(target_logits, "target_logits", source.device)
+    labels = as_column(val_labels, "val_labels", len(source), source.device)
+    statistics = ShiftStatistics(classes, method, inputs, seed=seed)
     statistics.names.update(source="val_logits", target="target_logits")
     statistics.label_names.update(source="val_labels", target="target_labels")
-    statistics.update_source(source, val_labels)
-    statistics.update_target(target_logits, labels=target_labels)
+    statistics.update_source(source, labels)
+    statistics.update_target(target, labels=target_labels)
+    if statistics.plan.rows == "none":
+        held = [t if t.numel() > COPIED_VALUES else t.clone() for t in (source, labels, target)]
+        statistics.late_rows = partial(_sample_rows, statistics, *held)
     return statistics.estimate(train_prior=train_prior, class_names=class_names)
+
+
+def _sample_rows(
+    first: ShiftStatistics, source: Tensor, labels: Tensor, target: Tensor
+) -> KeptRows:
+    """Methods that need only sums read the arrays again if correction or a test needs rows."""
+    plan = first.plan
+    again = ShiftStatistics(plan.num_classes, "bbse", plan.inputs, keep_rows=True, seed=plan.seed)
+    again.update_source(source, labels)
+    again.update_target(target)
+    for name in ("confusion", "target_mean"):
+        if not torch.allclose(getattr(first, name), getattr(again, name), rtol=1e-6, atol=1e-12):
+            raise ValueError(
+                "val_logits or target_logits were overwritten after the estimate, which does not "
+                "copy large arrays. Pass copies, or call estimate again."
+            )
+    evidence = again.source_evidence(None)
+    return evidence.source, evidence.target
 
 
 def _classes_of_features(

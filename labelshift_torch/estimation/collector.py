@@ -8,15 +8,23 @@ from torch import Tensor
 
 from ..core.audit import Audit
 from ..core.inputs import both_columns, normalised_logs
-from ..core.numerics import at_least_float32, piece_rows, plain_torch, working_device
+from ..core.numerics import (
+    NARROW,
+    at_least_float32,
+    piece_rows,
+    plain_torch,
+    row_softmax,
+    working_device,
+)
 from ..core.rows import DENSE_CLASSES, TOP_SCORES, Rows, RowSample
 from ..core.storage import State
 from ..core.sums import Sums
-from ..estimators.base import COVARIANCE_CLASSES, Estimator
+from ..estimators.base import COVARIANCE_CLASSES, Estimator, KeptRows
 
 SIDES = ("source", "target")
 UNLABELLED = -1
 MAX_CLASSES = 1_000_000
+MAX_WAITING_ROWS = 4096  # of one batch
 MAX_WAITING = 256  # batches; each costs host memory however small it is
 # How many numbers of each side's rows are kept: for a method that estimates from rows, and for the
 # side sample of one that does not.
@@ -120,9 +128,10 @@ class Collector:
     def add(self, side: str, table: Tensor, labels: Tensor | None, mask: Tensor | None) -> None:
         size, waiting = piece_rows(table.shape[1], self.working_device), self._waiting[side]
         batch = (table, labels, mask)
-        if 2 * len(table) > size or (waiting and _form(waiting[0]) != _form(batch)):
+        large = len(table) > min(size // 2, MAX_WAITING_ROWS)
+        if large or (waiting and _form(waiting[0]) != _form(batch)):
             self._flush(side)
-        if 2 * len(table) > size:
+        if large:
             return self._fold(side, batch)
         # Copied, since the caller may reuse its memory.
         waiting.append((table.clone(), _copy(labels), _copy(mask)))
@@ -182,7 +191,9 @@ class Collector:
             self._sample(side, rows).add(rows, kept)
             if not self.sums:
                 return log_probs[:, 0].clone()
-        vectors = scores.softmax(1) if plan.inputs == "logits" else scores / scores.sum(1, True)
+        if scores.shape[1] < NARROW:  # float32 would round a row by its place in the batch
+            scores = scores.double()
+        vectors = row_softmax(scores) if plan.inputs == "logits" else scores / scores.sum(1, True)
         for kind, sums in self.sums.items():
             counted = vectors
             if kind == "hard":
@@ -218,14 +229,16 @@ class Collector:
         self._flush(side)
         return self._audits[side]
 
-    def snapshot(self) -> tuple[Sums | None, Sums | None, Rows | None, Rows | None]:
-        """The soft and hard sums and each side's rows, which later updates leave as they are."""
+    def lend_sums(self) -> tuple[Sums | None, Sums | None]:
+        """The soft and hard sums, which later updates leave as they are."""
         self._flush(*SIDES)
         self._sums_are_lent = True
-        source, target = (
-            self._samples[side].rows() if side in self._samples else None for side in SIDES
-        )
-        return self.sums.get("soft"), self.sums.get("hard"), source, target
+        return self.sums.get("soft"), self.sums.get("hard")
+
+    def kept_rows(self) -> KeptRows:
+        self._flush(*SIDES)
+        source, target = (self._samples[s].rows() if s in self._samples else None for s in SIDES)
+        return source, target
 
     def merge(self, other: "Collector") -> None:
         self.load(other.state())

@@ -51,7 +51,7 @@ class Findings:
         if self._fit.posterior:
             return self.posterior.population, self.posterior.variance, 0.0
         variance = squares.diagonal(self._noise.covariance).clamp(min=0)
-        return self._fit.prior, variance, 1 / self.evidence.num_target
+        return self._noise.centre, variance, 1 / self.evidence.num_target
 
     @cached_property
     @plain_torch()

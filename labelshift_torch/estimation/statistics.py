@@ -1,6 +1,6 @@
 """Collect source and target rows batch by batch, for any method."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, is_dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.inputs import INPUTS, Array, as_column, as_prior, as_table, check_choice
 from ..core.numerics import as_result, plain_torch
 from ..core.storage import State, moved, stamp, unstamp
-from ..estimators.base import Estimator, Evidence, Fit, Noise
+from ..estimators.base import Estimator, Evidence, Fit, KeptRows, Noise
 from ..estimators.names import METHODS, as_estimator
 from .collector import SIDES, Collector, Plan
 from .findings import Findings
@@ -54,6 +54,7 @@ class ShiftStatistics:
         self.plan = Plan.for_estimator(self.estimator, num_classes, inputs, keep_rows, hard, seed)
         self.names = {side: f"the {side} scores" for side in SIDES}  # as errors call them
         self.label_names = {side: f"the {side} labels" for side in SIDES}
+        self.late_rows: Callable[[], KeptRows] | None = None  # stands in for kept rows
         self._collector: Collector | None = None
 
     @property
@@ -205,7 +206,8 @@ class ShiftStatistics:
             else checked_train_prior(train_prior, counts),
             self.plan.inputs,
             self.plan.seed,
-            *collector.snapshot(),
+            *collector.lend_sums(),
+            self.late_rows or collector.kept_rows(),
             collector.counts("target").double(),
             applied_weights,
             train_prior is None,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Protocol, runtime_checkable
+from typing import ClassVar, Protocol, TypeAlias, runtime_checkable
 
 from torch import Tensor
 
@@ -13,6 +13,8 @@ from ..core.sums import Sums
 
 MATRIX_CLASSES = 12_000  # the most for methods that hold K × K matrices, each then 1.2 GB
 COVARIANCE_CLASSES = 2_000  # past this, noise is taken as independent between classes
+
+KeptRows: TypeAlias = tuple[Rows | None, Rows | None]  # source, target
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,22 @@ class Evidence:
     seed: int = 0
     soft: Sums | None = None
     hard: Sums | None = None
-    source: Rows | None = None
-    target: Rows | None = None
+    rows: KeptRows | Callable[[], KeptRows] = (None, None)  # or how to get them, if asked for
     target_counts: Tensor | None = None  # [K] target rows with a label, which `target` leaves out
     applied_weights: Tensor | None = None  # [K] the β that the model was trained with
     prior_is_sampled: bool = False  # whether `source_prior` is only the validation mix
+
+    @cached_property
+    def _rows(self) -> KeptRows:
+        return self.rows() if callable(self.rows) else self.rows
+
+    @property
+    def source(self) -> Rows | None:
+        return self._rows[0]
+
+    @property
+    def target(self) -> Rows | None:
+        return self._rows[1]
 
     @cached_property
     def known(self) -> Tensor:
@@ -41,7 +54,7 @@ class Evidence:
         """Values for the known classes as [K], with zeros for the others."""
         return values.new_zeros(len(self.counts)).index_copy_(0, self.known, values)
 
-    @property
+    @cached_property
     def known_prior(self) -> Tensor:
         """The source mix within the known classes."""
         prior = self.source_prior[self.known]

@@ -58,7 +58,7 @@ class MLLS:
         equations = PosteriorEquations(evidence, calibration, mixture)
         mix, converged = mixture.maximise(evidence.widen(evidence.known_prior))
         prior = mix[evidence.known]
-        return Fit(prior, converged, partial(equations.noise, prior), calibration.map)
+        return Fit(prior, converged, partial(equations.noise, prior, False), calibration.map)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Auto:
         prior = _interior_start(evidence, mixture)
         # The noise depends on the mix, so it is taken again at the first answer.
         for _ in range(2):
-            noise = equations.noise(prior)
+            noise = equations.noise(prior, lean_on_calibration=True)
             posterior = posterior_mix(noise, evidence)
             prior = posterior.rows_mix
         return Fit(prior, True, noise, calibration.map, posterior)

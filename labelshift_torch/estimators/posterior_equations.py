@@ -49,8 +49,11 @@ class PosteriorEquations:
     def counts(self) -> Tensor:
         return self.source.rows.label_counts()
 
-    def noise(self, prior: Tensor) -> Noise:
-        """One Newton step from the estimate `prior` [k], and its covariance."""
+    def noise(self, prior: Tensor, lean_on_calibration: bool) -> Noise:
+        """One Newton step from the estimate `prior` [k], and its covariance.
+
+        Without `lean_on_calibration`, M q is the measured one, so it holds for any calibration.
+        """
         evidence, known = self.evidence, self.evidence.known
         mix = evidence.widen(smoothed(prior, evidence.num_target))
         unlabelled = len(self.target)
@@ -64,10 +67,13 @@ class PosteriorEquations:
         trust = (1 - 1 / surprise).clamp(min=0)  # James and Stein's share for the measurement
         matrix, validation, target = (a.lerp(b, trust) for a, b in zip(predicted, measured))
 
-        share = unlabelled / rows
+        share, fitted = unlabelled / rows, torch.zeros_like(validation)
+        if lean_on_calibration:
+            fitted = self.calibration.count_covariance(self.target.rows, mix) / rows**2
+        else:
+            trust = torch.ones_like(trust)
         posteriors = mix * self.target.column_sums(1 / self.target.marginal(mix))
         residual = (posteriors + self.mixture.counts) / rows - mix - share * trust * misfit
-        fitted = self.calibration.count_covariance(self.target.rows, mix) / rows**2
         validation = (1 - trust) ** 2 * fitted + share**2 * trust * validation
         matrix = squares.plus_diagonal(share * matrix, 1 - share + RIDGE)
         solver = squares.inverse(squares.restricted(matrix, known))
