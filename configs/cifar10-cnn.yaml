@@ -6,6 +6,5 @@ finetune: {epochs: 1, learning_rate: 0.001, augment: true}
 target:
   - {kind: tweak-one, values: [0.1, 0.3, 0.5, 0.7, 0.9]}
   - {kind: dirichlet, values: [10, 1, 0.1, 0.01]}
-estimators: [bbse]
 corrections: [unweighted, extra-epochs, reweighted, corrected, true-weights, commonest]
 seeds: 10

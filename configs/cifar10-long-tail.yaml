@@ -7,5 +7,4 @@ source:
   - {kind: long-tail, values: [10, 50, 100]}
 target:
   - {kind: long-tail, values: [1]}
-estimators: [bbse]
 seeds: 10

@@ -8,6 +8,5 @@ finetune: {epochs: 2, batch_size: 64, optimizer: sgd, learning_rate: 0.03, augme
 target:
   - {kind: tweak-one, values: [0.1, 0.3, 0.5, 0.7, 0.9]}
   - {kind: dirichlet, values: [10, 1, 0.1, 0.01]}
-estimators: [bbse]
 corrections: [unweighted, extra-epochs, reweighted, corrected, true-weights, commonest]
 seeds: 20

@@ -5,6 +5,5 @@ train: {epochs: 6, learning_rate: 0.005, schedule: one-cycle, augment: true}
 finetune: {epochs: 1, learning_rate: 0.001, augment: true}
 target:
   - {kind: none}
-estimators: [bbse]
 corrections: [unweighted, extra-epochs, reweighted, corrected, true-weights]
 seeds: 10

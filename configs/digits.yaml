@@ -5,5 +5,4 @@ train: {epochs: 6, learning_rate: 0.002}
 finetune: {epochs: 2, learning_rate: 0.001}
 target:
   - {kind: tweak-one, values: [0.1, 0.5, 0.9]}
-estimators: [bbse]
 seeds: 3

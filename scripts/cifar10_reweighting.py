@@ -17,7 +17,7 @@ from labelshift_torch.experiments import datasets, networks, splits, tweak_one
 from labelshift_torch.experiments.batches import Batches
 
 # epochs, batch size, learning rate
-RECIPES = {"cnn": (6, 128, 0.005), "resnet": (24, 512, 0.006)}
+RECIPES = {"cnn": (6, 128, 0.005), "resnet": (32, 512, 0.006)}
 
 
 class Classifier(L.LightningModule):
@@ -39,7 +39,7 @@ class Classifier(L.LightningModule):
         self.log("val_accuracy", (self(x).argmax(1) == y).float().mean(), prog_bar=True)
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), weight_decay=0.2)
+        optimizer = torch.optim.AdamW(self.parameters(), weight_decay=0.4)
         steps = self.trainer.estimated_stepping_batches
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.learning_rate, steps)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
@@ -99,8 +99,7 @@ def main():
     unshifted = accuracy(base, data.is_test, source_mix)
     seconds = time.perf_counter() - started
 
-    # The added line. The check is off only because this simulated target repeats images.
-    callback = ls.LabelShiftCallback(target=unlabelled, check="off")
+    callback = ls.LabelShiftCallback(target=unlabelled)  # the added line
     true_weights = ls.FixedWeights(true_mix / source_mix)
     results = {
         "before fine-tuning": base,

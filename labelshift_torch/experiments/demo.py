@@ -27,9 +27,7 @@ def demo_outcomes(seed: int) -> dict[str, Outcome]:
     base = bench.fit(STUDY.train)
     models = {"extra-epochs": bench.fit(STUDY.finetune, base)}
     return {
-        name: run_trial(
-            bench, models.get(name, base), SHIFT, name, "bbse" if name == "reweighted" else None
-        )
+        name: run_trial(bench, models.get(name, base), SHIFT, name, STUDY.methods(name)[0])
         for name in TITLES
     }
 

@@ -16,7 +16,7 @@ from ..core.storage import State, atomic_path
 from ..estimation.statistics import ShiftStatistics
 from .config import dump_study
 from .figures import draw_figures
-from .settings import NEED_ESTIMATOR, Shift, Study
+from .settings import Shift, Study
 from .store import Store, load_entry, save_entry, versions
 from .stream import play_stream
 from .summary import COLUMNS, summarise
@@ -103,7 +103,7 @@ def _jobs(bench: Bench, store: Store) -> Iterator[Job]:
     for shift, correction in product(study.targets(), study.corrections):
         finetune = (study.finetune, study.reweighting) if correction in FINE_TUNED else None
         model = longer if correction == "extra-epochs" else base
-        for method in study.estimators if correction in NEED_ESTIMATOR else [None]:
+        for method in study.methods(correction):
             trial = {
                 "target": shift.kind,
                 "target_value": shift.value,

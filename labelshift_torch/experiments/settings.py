@@ -1,5 +1,6 @@
 """What a config file may say, and the limits on each value."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,7 +18,8 @@ Correction = Literal[
     "true-weights",
     "commonest",
 ]
-NEED_ESTIMATOR = ("reweighted", "corrected", "retrained")
+# The corrections that estimate, with the defaults of the callback and of `estimate`.
+DEFAULT_ESTIMATORS = {"reweighted": "bbse", "corrected": "auto", "retrained": "auto"}
 USUAL_CORRECTIONS: tuple[Correction, ...] = (
     "unweighted", "extra-epochs", "reweighted", "corrected", "true-weights", "commonest",
 )  # fmt: skip
@@ -156,7 +158,7 @@ class Study:
         network: The built-in network, unless `module` is given.
         source: Shifts of the training and validation rows. Each trains its own base model.
         target: Shifts of the target rows.
-        estimators: Names that `method=` takes.
+        estimators: Names that `method=` takes. With none, each correction uses its default.
         seeds: How many seeds, counting from 0, or a list of them.
         output: The folder for results. Null means results/NAME for NAME.yaml.
         workers: Processes that run trials side by side.
@@ -170,7 +172,7 @@ class Study:
     source: list[Sweep] = field(default_factory=list)
     target: list[Sweep] = field(default_factory=list)
     stream: Stream = field(default_factory=Stream)
-    estimators: list[str] = field(default_factory=lambda: ["bbse"])
+    estimators: list[str] = field(default_factory=list)
     corrections: list[Correction] = field(default_factory=lambda: list(USUAL_CORRECTIONS))
     seeds: int | list[int] = 3
     output: str | None = None
@@ -187,6 +189,11 @@ class Study:
 
     def targets(self) -> list[Shift]:
         return [shift for sweep in self.target for shift in sweep.shifts()]
+
+    def methods(self, correction: str) -> Sequence[str | None]:
+        if correction not in DEFAULT_ESTIMATORS:
+            return [None]
+        return self.estimators or [DEFAULT_ESTIMATORS[correction]]
 
     def check(self) -> None:
         """Refuse values that are out of range, and settings that would silently do nothing."""
@@ -228,7 +235,7 @@ class Study:
                 _require(sweep.label is None or one_class, side, f"{sweep.kind} takes no label")
         lists: dict[str, list[Any]] = {
             "seeds": seeds,
-            "estimators": self.estimators,
+            "estimators": self.estimators or [None],
             "corrections": self.corrections,
             "source": [(shift.kind, shift.value) for shift in self.sources()],
             "target": [(shift.kind, shift.value) for shift in self.targets()] + [*stream.patterns],

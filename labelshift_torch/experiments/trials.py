@@ -90,8 +90,6 @@ def run_trial(
 
 
 def reweighting_callback(bench: Bench, target: np.ndarray, method: str) -> LabelShiftCallback:
-    # Label shift holds here by construction. The check assumes independent rows, and would take
-    # a target's repeated images for a violation.
     return LabelShiftCallback(
         target=Batches(bench.data, target, bench.device, labelled=False),
         method=method,
@@ -99,6 +97,6 @@ def reweighting_callback(bench: Bench, target: np.ndarray, method: str) -> Label
         shrink=bench.study.reweighting.shrink,
         train_prior=bench.train_prior,
         class_names=bench.data.class_names,
-        check="off",
+        check="off",  # label shift holds by construction
         seed=bench.seed,
     )

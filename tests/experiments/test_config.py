@@ -29,7 +29,7 @@ def test_overrides_reach_nested_keys_lists_and_the_trainer(study):
     )
     assert (changed.train.epochs, changed.finetune.epochs) == (7, 2)
     assert changed.module["init_args"]["rate"] == 0.1
-    assert changed.estimators == ["bbse", "bbse-hard"]
+    assert changed.estimators == ["bbse-hard"]
     assert build_trainer(changed.trainer, 7).early_stopping_callback.monitor == "val_loss"
 
 
