@@ -13,6 +13,20 @@ DENSE_CLASSES = 256  # past this, a row keeps only its top scores
 TOP_SCORES = 32
 
 
+def _largest(table: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` of each row, sooner: the largest values lie in the groups with the largest maxima."""
+    width, size = table.shape[1], math.isqrt(table.shape[1] // count)
+    if size < 3:
+        return table.topk(count, sorted=False)
+    groups = width // size
+    maxima = table[:, : groups * size].unflatten(1, (size, groups)).amax(1)
+    columns = torch.arange(width, device=table.device)
+    members = maxima.topk(count, sorted=False).indices[:, None] + columns[:size, None] * groups
+    columns = torch.cat([members.flatten(1), columns[groups * size :].expand(len(table), -1)], 1)
+    best, places = table.gather(1, columns).topk(count, sorted=False)
+    return best, columns.gather(1, places)
+
+
 @dataclass(frozen=True)
 class Rows:
     """A matrix [n, K] of log-probabilities (or features), whole or cut to each row's top scores.
@@ -32,9 +46,10 @@ class Rows:
         width = log_probs.shape[1]
         if top is None or top >= width - 1:
             return cls(log_probs, width, None, labels)
-        best, classes = log_probs.topk(top, sorted=False)
-        rest = log_probs.scatter(1, classes, -math.inf).logsumexp(1, keepdim=True)
-        level = (rest - math.log(width - top)).clamp(min=IMPOSSIBLE)
+        best, classes = _largest(log_probs, top)
+        least = best.amin(1, keepdim=True)
+        rest = (log_probs - least).scatter_(1, classes, -math.inf).exp_().mean(1, keepdim=True)
+        level = (least + (rest * width / (width - top)).log()).clamp(min=IMPOSSIBLE)
         return cls(torch.cat([best, level], 1), width, classes.int(), labels)
 
     def __len__(self) -> int:

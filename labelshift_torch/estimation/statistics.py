@@ -18,10 +18,15 @@ from .result import Estimate, checked_train_prior
 FORMAT_VERSION = 1
 
 
-def _only_class(evidence: Evidence) -> Fit:
-    """With validation rows of one class only, there is nothing to estimate."""
-    prior = evidence.known_prior
-    return Fit(prior, True, Noise(prior, *prior.new_zeros(2, 1, 1)))
+def _fit(estimator: Estimator, evidence: Evidence) -> Fit:
+    """With one known class, or a label for every target row, there is nothing to estimate."""
+    prior, labelled = evidence.known_prior, evidence.target_counts
+    if labelled is not None and evidence.num_target == labelled.sum():
+        counts = labelled[evidence.known] + 1e-12 * prior
+        prior = counts / counts.sum()
+    elif len(prior) > 1:
+        return estimator.fit(evidence)
+    return Fit(prior, True, Noise(prior, *prior.new_zeros(2, len(prior))))
 
 
 class ShiftStatistics:
@@ -167,7 +172,7 @@ class ShiftStatistics:
             )
         collector = self._checked_collector(*SIDES)
         evidence = self._evidence(collector, train_prior, applied_weights)
-        fit = estimator.fit(evidence) if len(evidence.known) > 1 else _only_class(evidence)
+        fit = _fit(estimator, evidence)
         if not fit.prior.isfinite().all():
             raise ValueError(
                 f"method {estimator.name!r} found no finite mix for these scores; try method='bbse'"

@@ -90,7 +90,7 @@ class DomainClassifier(_Matching):
     def fit(self, evidence: Evidence) -> Fit:
         features, *sides = self._rivals(evidence)
         folds = [_folds(side, self.folds, evidence.seed) for side in sides]
-        model = Discriminator(*sides, ridge=10 / min(map(len, sides)) + 1e-3)
+        model = Discriminator(*sides, ridge=20 * len(evidence.known) / min(map(len, sides)))
         factors = [side.plain.new_ones(len(side)) for side in sides]
         for fold in range(self.folds):
             others = [(member != fold).double() for member in folds]
@@ -129,6 +129,8 @@ class Adversarial(_Matching):
         even = target.plain.new_full((len(target),), 1 / len(target))
         mix = evidence.widen(evidence.known_prior)
         momentum, settled = torch.zeros_like(mix), False
+        # A small part of what sampling alone leaves uncertain.
+        tolerance = 0.004 * (len(evidence.known) / min(len(source), len(target))) ** 0.5
         for _ in range(self.rounds):
             model.train((mix / sizes)[labels], even)
             # A class whose rows pass for target rows gains weight.
@@ -137,7 +139,7 @@ class Adversarial(_Matching):
             )
             momentum = 0.6 * momentum + (gains - mix @ gains).clamp(-1, 1)
             previous, mix = mix, (mix.log() + momentum).softmax(0)
-            if settled := bool((mix - previous).abs().sum() < 1e-4):
+            if settled := bool((mix - previous).abs().sum() < tolerance):
                 break
         prior = mix[evidence.known]
         return Fit(prior, settled, partial(_noise_of_means, evidence, features, prior))
