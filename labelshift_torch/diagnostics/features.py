@@ -18,6 +18,12 @@ def pooled(source: Rows, target: Rows) -> Rows:
     return Rows(values.clamp_(min=LOWEST), source.num_classes, classes)
 
 
+def mean_output(rows: Rows) -> Tensor:
+    """The mean probabilities [K], with one uniform row added so that none is 0."""
+    sums = rows.column_sums(rows.values.exp(), rows.values.new_ones(len(rows)))
+    return (sums + 1 / rows.num_classes) / (len(rows) + 1)
+
+
 def class_sums(rows: Rows, table: Tensor, place: Tensor, scale: Tensor, width: int) -> Tensor:
     """[n, width]: class k's entry of `table`, times scale[k], is added to column place[k]."""
     sums = table.new_zeros(len(rows), width)

@@ -1,108 +1,160 @@
 """A test of whether the target is any mixture of the source classes.
 
-The mean probabilities f fix the mix, so they always fit. Further features g must then fit too.
-Take from g the multiple of f that has the same class means: what is left, r, has mean 0 in every
-class, and so in every mixture. The test is on r's mean over the target.
+The mean probabilities f fix the mix, so they always fit. A few further features g must then fit
+too. Take from g the linear map of f that has the same class means: what is left, r, has mean 0 in
+every class, and so in every mixture. This is a χ² test of r's mean over the target.
 """
 
 import torch
 from torch import Tensor
 
-from ..core.least_squares import match_moments
 from ..core.rows import Rows
-from .features import class_sums, confidence, distinct_target_rows, pooled, squashed, whitener
-from .samples import class_counts, random_order
+from .features import (
+    class_sums,
+    confidence,
+    distinct_target_rows,
+    mean_output,
+    pooled,
+    squashed,
+    whitener,
+)
+from .samples import halves
 
 MOST_GROUPS = 128
 COMPONENTS = 10
-OPT = dict(prior=1.0, bias=1.0, allow=1.0, tw=0.5, ridge=1e-3, per=1, comp=10)
+EM_STEPS = 10
+UNLUCKY_ROWS = 5  # a class can miss validation by chance with a share of up to this many rows
 
 
-def mixture_test(source: Rows, target: Rows, seed: int) -> tuple[float, float]:
-    """The p-value, and the χ² statistic over its degrees of freedom."""
+def mixture_test(source: Rows, target: Rows, seed: int) -> tuple[float, float, float]:
+    """The p-value, the statistic over its mean under the hypothesis, and the distance."""
     assert source.labels is not None
-    labels, groups = source.labels, None
-    width = min(MOST_GROUPS, max(len(source) // OPT["per"], 2))
-    if source.num_classes > width and len(target) > 1:
-        order = random_order(len(target), seed, labels.device)
-        guide, target = (target[half] for half in order.tensor_split(2))
-        groups = _groups(source, guide, width)
+    labels, groups, unevenness = source.labels, None, 0.0
+    if source.num_classes > MOST_GROUPS:
+        guide, target = halves(target, seed)
+        groups, unevenness = _groups(source, guide)
         labels = groups[labels]
     rows, n = pooled(source, target), len(source)
     probs = rows.values.exp()
-    extra = squashed(torch.cat([confidence(rows, probs), _components(rows, seed)], 1))
+    extra = squashed(torch.cat([confidence(rows, probs), _components(rows)], 1))
     if groups is not None:
-        probs = class_sums(rows, probs, groups, probs.new_ones(len(groups)), width)
-    elif rows.classes is not None:
-        return 1.0, 0.0
-    counts = class_counts(Rows(probs[:n], probs.shape[1], None, labels))
+        probs = class_sums(rows, probs, groups, probs.new_ones(len(groups)), int(groups.max()) + 1)
+    return _test(probs.double(), extra, labels, distinct_target_rows(rows, n), unevenness)
+
+
+def _test(
+    f: Tensor, g: Tensor, labels: Tensor, distinct: float, unevenness: float
+) -> tuple[float, float, float]:
+    """`f` and `g` hold the labelled source rows first, then the target rows."""
+    n = len(labels)
+    counts = Rows(f[:n], f.shape[1], labels=labels).label_counts()
     known = counts > 0
-    probs = probs.double()
-    missing = probs[:, ~known].sum(1)
+    unseen = f[:, ~known].sum(1)
     if not known.all():
-        extra = torch.cat([extra, missing[:, None]], 1)
-        probs, labels, counts = probs[:, known], (known.cumsum(0) - 1)[labels], counts[known]
-    allowed = min(1.0, 5 * int((~known).sum()) / n / (float(missing[n:].mean()) + 1e-12))
-    distinct = distinct_target_rows(rows, n)
+        f, g = f[:, known], torch.cat([g, unseen[:, None]], 1)
+        f /= f.sum(1, keepdim=True)
+        labels, counts = (known.cumsum(0) - 1)[labels], counts[known]
+    both, classes = torch.cat([f, g], 1), len(counts)
+    means = both.new_zeros(classes, both.shape[1]).index_add_(0, labels, both[:n]) / counts[:, None]
+    mix, leverage = _rough_mix(f[n:], counts @ means[:, :classes] / n, counts)
 
-    def by_class(x):
-        return x.new_zeros(len(counts), x.shape[1]).index_add_(0, labels, x[:n]) / counts[:, None]
+    # The noise of the class means is measured on the target, which is rich in just those classes
+    # that matter. A class's own few validation rows would understate it.
+    target_mean = both[n:].mean(0)
+    centred, fitted = both[n:] - target_mean, mix @ means
+    gap, means = target_mean - fitted, means - fitted
+    weights = leverage * (mix**2 / counts).sum() + 1 / len(centred) / distinct
+    doubt = (mix + 1 / classes) ** 2  # a wide prior on the mix, for classes that look alike
+    residual, remix = _regress(means, doubt, (centred.mT * weights) @ centred)
+    source_r, target_r, mean_r = (x @ residual for x in (both[:n] - fitted, centred, means))
 
-    M, G = by_class(probs), by_class(extra)
-    mu = probs[n:].mean(0)
-    p = counts / n
-    scale = (probs.var(0, correction=0) + 1e-3 / len(p)).rsqrt()
-    q = match_moments((M * p[:, None] * scale).mT[None], (mu * scale)[None], p[None]).weights[0] * p
-    q = q.clamp(min=0)
-    qv = 0.9 * q + 0.1 * (mu + 1e-9) / (mu + 1e-9).sum()
-    lam = OPT["prior"] * (q + 1 / len(p)) ** 2
-    w = (qv**2 / (counts * (counts - 1).clamp(min=1)))[labels]
-    fs, gs = probs[:n] - M[labels], extra[:n] - G[labels]
-    ft, gt = probs[n:] - mu, extra[n:] - extra[n:].mean(0)
-    Mc, Gc = M - q @ M, G - q @ G
-    wn = w + (qv / counts)[labels] / distinct
-    ff = (Mc.mT * lam) @ Mc + (fs.mT * wn) @ fs
-    fg = (Mc.mT * lam) @ Gc + (fs.mT * wn) @ gs
-    ff = ff + torch.eye(len(p)).to(ff) * (1e-6 * ff.diagonal().mean() + 1e-12)
-    sol = torch.linalg.solve(ff, torch.cat([fg, Mc.mT * lam], 1))
-    A, P = sol.split([fg.shape[1], len(p)], 1)
-    R = Gc - Mc @ A
-    rs, rt = gs - fs @ A, gt - ft @ A
-    T = extra[n:].mean(0) - q @ G - (mu - q @ M) @ A
-    own = torch.linalg.vecdot(fs, P.mT[labels])
-    bias = ((q / (counts * (counts - 1).clamp(min=1)))[labels] * own) @ rs
-    post = probs[n:] * (qv / (p @ M + 1e-12)) + 1e-30
-    omega = (post @ (qv / counts)) / post.sum(1)
-    omega = omega / omega.sum()
-    single = (qv**2)[counts == 1].sum()
-    total = (qv**2 / counts).sum()
-    St = (rt.mT * omega) @ rt
-    V = rt.mT @ rt / len(rt) / distinct + (R.mT * lam) @ R
-    V = V + OPT["tw"] * total * St + (1 - OPT["tw"]) * ((rs.mT * w) @ rs + single * St)
-    stray = allowed * missing[n:] @ (rt + T) / len(rt)
-    V = V + OPT["allow"] * bias.outer(bias) + stray.outer(stray)
-    T = T - OPT["bias"] * bias
-    W = whitener(V, OPT["ridge"])
-    stat = (T @ W).square().sum()
-    df = (W * (V @ W)).sum().clamp(min=1)
-    return float(torch.special.gammaincc(df / 2, stat / 2)), float(stat / df)
+    mix = mix.maximum((mix + gap[:classes] @ remix).abs())
+    weights = leverage * (mix**2 / counts).sum() + (1 / distinct + unevenness) / len(centred)
+    in_target, own = _covariance(target_r, weights, (distinct - 1) / len(centred))
+    # A class's only row has no residual left, so it tells nothing of the noise.
+    spare = (mix**2 * (counts - 1) / counts**3 + 1e-30)[labels]
+    in_source, lent = _covariance(
+        source_r * (counts / (counts - 1).clamp(min=1)).sqrt()[labels, None], spare, 1 - classes / n
+    )
+    lent = min(lent, max(own, 3 * g.shape[1]))  # only the target shows its own rare, far rows
+    freedom = own + lent
+    covariance = weights.sum() * in_target.lerp(in_source, lent / max(freedom, 1))
+    covariance += (mean_r.mT * doubt) @ mean_r
+    miss = gap @ residual
+    if not known.all():
+        allowed = UNLUCKY_ROWS * int((~known).sum()) / n
+        stray = unseen[n:] @ (target_r + miss) / max(len(centred), unseen[n:].sum() / allowed)
+        covariance += 2 * stray.outer(stray)
+    p_value, statistic, excess = _chi_square(miss, covariance, freedom)
+    return p_value, statistic, (excess * float(weights.sum())) ** 0.5
 
 
-def _components(rows: Rows, seed: int) -> Tensor:
+def _rough_mix(probs: Tensor, source_mean: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The target's mix by a few EM steps, and each row's part in the class means' noise.
+
+    It uses no class's own validation rows, so one odd row cannot hide that its class is heavy.
+    """
+    weights = torch.ones_like(counts)
+    for _ in range(EM_STEPS):
+        found = (probs @ weights).reciprocal() @ probs / len(probs)
+        weights = weights * found / source_mean + 1e-9
+    mix = weights * counts / (weights @ counts)
+    leverage = probs @ (weights * mix / counts) / (probs @ weights)
+    return mix, leverage / leverage.sum()
+
+
+def _regress(means: Tensor, doubt: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The best linear maps from [f, g] to r, and from a gap in f to a change in the mix."""
+    classes, weighted = len(means), means.mT * doubt
+    moments = weighted[:classes] @ means + noise[:classes]
+    gram = moments[:, :classes]
+    gram.diagonal().add_(1e-6 * gram.diagonal().mean() + 1e-12)
+    solved = torch.linalg.solve(gram, torch.cat([moments[:, classes:], weighted[:classes]], 1))
+    slopes, remix = solved.tensor_split([-classes], 1)
+    return torch.cat([-slopes, torch.eye(slopes.shape[1]).to(slopes)]), remix
+
+
+def _covariance(rows: Tensor, weights: Tensor, independent: float) -> tuple[Tensor, float]:
+    """The weighted mean of r rᵀ, and its degrees of freedom if only a share of rows counts."""
+    weights = weights / weights.sum()
+    return (rows.mT * weights) @ rows, independent / float(weights @ weights)
+
+
+def _chi_square(miss: Tensor, covariance: Tensor, freedom: float) -> tuple[float, float, float]:
+    """Hotelling's statistic as a scaled χ²: the p-value, and its ratio to and excess over its mean."""
+    covariance.diagonal().add_(1e-10)
+    whiten = whitener(covariance, 1e-3)
+    shares = (whiten * (covariance @ whiten)).sum(0)
+    size = float(shares.sum())
+    if freedom <= 2 * size + 3:
+        return 1.0, 0.0, 0.0
+    mean = size * freedom / (freedom - size - 1)
+    degrees = size**2 / float(shares.square().sum()) * (freedom - size - 3) / (freedom - 1)
+    ratio = (miss @ whiten).square().sum() / mean
+    p_value = torch.special.gammaincc(torch.full_like(ratio, degrees / 2), ratio * degrees / 2)
+    return float(p_value), float(ratio), max(0.0, float(ratio) - 1) * mean
+
+
+def _components(rows: Rows) -> Tensor:
+    """The logits' first principal components; none where rows keep only their top scores."""
     if rows.classes is not None:
         return rows.values[:, :0]
     logits = rows.values - rows.values.mean(1, keepdim=True)
     logits -= logits.mean(0)
     axes = torch.linalg.eigh((logits.mT @ logits).double()).eigenvectors
-    return logits @ axes[:, -min(OPT["comp"], rows.num_classes - 1) :].float()
+    return logits @ axes[:, -min(COMPONENTS, rows.num_classes - 1) :].float()
 
 
-def _groups(source: Rows, guide: Rows, width: int) -> Tensor:
-    shares = guide.column_sums(guide.values.exp(), guide.values.new_ones(len(guide))).double()
-    shares = shares / shares.sum()
-    counts = class_counts(source) + 0.5
-    prior = counts / counts.sum()
+def _groups(source: Rows, guide: Rows) -> tuple[Tensor, float]:
+    """Each class's group, and an allowance for Σ (error in a class's share within its group)².
+
+    Label shift holds for a group whose classes have the same weight, so like weights go together.
+    """
+    counts = source.label_counts() + 0.5
+    shares, prior = mean_output(guide).double(), counts / counts.sum()
     order = (shares / prior).argsort(descending=True, stable=True)
     mass = ((shares + prior) / 2)[order]
-    place = ((mass.cumsum(0) - mass / 2) * width).long().clamp(max=width - 1)
-    return torch.empty_like(place).scatter_(0, order, place)
+    places = ((mass.cumsum(0) - mass / 2) * MOST_GROUPS).long()
+    groups = places.unique(return_inverse=True)[1][order.argsort()]
+    within = prior / torch.zeros_like(prior).index_add_(0, groups, prior)[groups]
+    return groups, float(shares.square() @ (1 - within))

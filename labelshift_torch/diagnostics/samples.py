@@ -30,16 +30,21 @@ def at_most(rows: Rows, limit: int, seed: int) -> Rows:
     return rows[random_order(len(rows), seed, rows.values.device)[:limit]]
 
 
+def halves(rows: Rows, seed: int) -> tuple[Rows, Rows]:
+    """A random split; the second half gets an odd row."""
+    order = random_order(len(rows), seed, rows.values.device)
+    return rows[order[: len(rows) // 2]], rows[order[len(rows) // 2 :]]
+
+
 def sampled_rows(
     values: Array,
     name: str,
     inputs: str,
     limit: int,
     seed: int,
-    labels: Array | None = None,
     device: torch.device | None = None,
-) -> Rows:
-    """Log-probabilities of at most `limit` random rows, after checking every row."""
+) -> tuple[Rows, Tensor]:
+    """Log-probabilities of at most `limit` random rows, and which they are. All are checked."""
     check_choice(inputs, "inputs", INPUTS[:2])
     table = as_table(values, name, device)
     if not len(table):
@@ -61,14 +66,10 @@ def sampled_rows(
         kept.add(Rows.of(normalised_logs(scores, inputs), top), None)
     rows = kept.rows()
     assert rows is not None
-    if labels is None:
-        return rows
-    checked = as_labels(labels, "val_labels", len(table), classes, table.device)
-    return replace(rows, labels=checked[chosen].to(device))
+    return rows, chosen
 
 
-def class_counts(rows: Rows) -> Tensor:
-    """Rows with each label, float64 [K]."""
-    assert rows.labels is not None
-    ones = torch.ones_like(rows.labels, dtype=torch.float64)
-    return ones.new_zeros(rows.num_classes).index_add_(0, rows.labels, ones)
+def sampled_source(values: Array, labels: Array, inputs: str, limit: int, seed: int) -> Rows:
+    rows, chosen = sampled_rows(values, "val_logits", inputs, limit, seed)
+    checked = as_labels(labels, "val_labels", len(values), rows.num_classes, chosen.device)
+    return replace(rows, labels=checked[chosen].to(rows.values.device))

@@ -10,9 +10,10 @@ from ..core.inputs import Array, as_prior
 from ..core.numerics import plain_torch
 from ..core.rows import Rows
 from .mixture import mixture_test
-from .samples import at_most, class_counts, sampled_rows
+from .samples import at_most, sampled_rows, sampled_source
 from .two_sample import two_sample_test
 
+SERIOUS_DISTANCE = 0.3  # past this, reweighting was seen to cost accuracy
 MOST_ROWS = 50_000  # a side
 MOST_VALUES = 2**21  # a side, counting at most 100 for a row
 
@@ -23,6 +24,7 @@ class ShiftTest:
 
     p_value: float
     statistic: float  # about 1 where the hypothesis holds
+    distance: float  # how far off it is, in standard deviations of one row, with noise taken out
     num_source: int  # the rows that were used
     num_target: int
 
@@ -91,7 +93,10 @@ def check_label_shift_in_rows(source: Rows, target: Rows, seed: int = 0) -> Shif
 
 
 def _run(
-    test: Callable[[Rows, Rows, int], tuple[float, float]], source: Rows, target: Rows, seed: int
+    test: Callable[[Rows, Rows, int], tuple[float, float, float]],
+    source: Rows,
+    target: Rows,
+    seed: int,
 ) -> ShiftTest:
     limit = min(MOST_ROWS, MOST_VALUES // min(100, source.num_classes))
     source, target = at_most(source, limit, seed), at_most(target, limit, seed + 1)
@@ -102,9 +107,9 @@ def _run(
 def _checked(
     val_logits: Array, val_labels: Array, target_logits: Array, inputs: str, seed: int
 ) -> tuple[Rows, Rows]:
-    source = sampled_rows(val_logits, "val_logits", inputs, MOST_ROWS, seed, val_labels)
+    source = sampled_source(val_logits, val_labels, inputs, MOST_ROWS, seed)
     device = source.values.device
-    target = sampled_rows(target_logits, "target_logits", inputs, MOST_ROWS, seed + 1, None, device)
+    target = sampled_rows(target_logits, "target_logits", inputs, MOST_ROWS, seed + 1, device)[0]
     if target.num_classes != source.num_classes:
         raise ValueError(
             f"val_logits has {source.num_classes} classes and target_logits has "
@@ -116,7 +121,7 @@ def _checked(
 def _thinned_to(source: Rows, prior: Tensor, seed: int) -> Rows:
     """A random part of `source` whose expected class mix is `prior`."""
     assert source.labels is not None
-    wanted = (prior.to(source.labels.device) / class_counts(source))[source.labels]
+    wanted = (prior.to(source.labels.device) / source.label_counts())[source.labels]
     if wanted.max() <= 0:
         raise ValueError("train_prior is 0 for every class that has validation rows")
     chance = torch.rand(len(source), generator=torch.Generator().manual_seed(seed))

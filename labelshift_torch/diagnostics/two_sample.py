@@ -4,26 +4,41 @@ import torch
 from torch import Tensor
 
 from ..core.rows import Rows
-from .features import class_sums, confidence, distinct_target_rows, pooled, squashed, whitener
-from .samples import random_order
+from .features import (
+    class_sums,
+    confidence,
+    distinct_target_rows,
+    mean_output,
+    pooled,
+    squashed,
+    whitener,
+)
+from .samples import halves, random_order
 
 SKETCH_WIDTH = 128
 TIE = 1 - 1e-4  # equal statistics must stay equal after the FFT's rounding
 
 
-def two_sample_test(source: Rows, target: Rows, seed: int) -> tuple[float, float]:
-    """The p-value, and the largest of the three statistics over its typical size with no shift."""
+def two_sample_test(source: Rows, target: Rows, seed: int) -> tuple[float, float, float]:
+    """The p-value, the largest statistic over its mean under the hypothesis, and the distance."""
+    suspected = None
+    if source.num_classes > SKETCH_WIDTH:
+        # A sketch blurs small changes to many classes, so half of the rows point them out first.
+        (before, source), (after, target) = halves(source, seed), halves(target, seed + 1)
+        old, new = mean_output(before), mean_output(after)
+        suspected = ((new - old) / (new + old + 2 / (len(before) + 1))).float()
     rows, n, m = pooled(source, target), len(source), len(target)
     probs = rows.values.exp()
-    outputs = _standard_outputs(rows, probs, seed)
+    outputs = _standardised(probs if suspected is None else _sketch(rows, probs, suspected, seed))
     sureness = squashed(confidence(rows, probs)).float()
-    sums = _permuted_sums(torch.cat([outputs, sureness - sureness.mean(0)], 1), n, seed)
+    sureness -= sureness.mean(0)
+    sums = _permuted_sums(torch.cat([outputs, sureness], 1), n, seed + 2)
     by_class, by_confidence = sums.split([outputs.shape[1], sureness.shape[1]])
     statistics = torch.stack(
         [
             _mahalanobis(by_class, outputs),  # many classes moved
             by_class.square().amax(0),  # one did
-            _mahalanobis(by_confidence, sureness - sureness.mean(0)),
+            _mahalanobis(by_confidence, sureness),
         ]
     ).double()
     statistics = statistics.clamp(min=1e-6 * min(n, m))  # below this lies only rounding
@@ -31,16 +46,22 @@ def two_sample_test(source: Rows, target: Rows, seed: int) -> tuple[float, float
     as_large = n + m - torch.searchsorted(statistics.sort().values, statistics * TIE)
     rarity = as_large.double().reciprocal().sum(0)
     p_value = (rarity >= rarity[0] * (1 - 1e-12)).double().mean()
-    return float(p_value), float((statistics[:, 0] / statistics.mean(1)).max())
+    found, typical = statistics[:, 0], statistics.mean(1)
+    distance = (found - typical).max().clamp(min=0).sqrt() * (1 / n + 1 / m)
+    return float(p_value), float((found / typical).max()), float(distance)
 
 
-def _standard_outputs(rows: Rows, probs: Tensor, seed: int) -> Tensor:
-    """Centred probabilities of unit variance; many classes are summed with random signs."""
-    if rows.num_classes > SKETCH_WIDTH:
-        shares = rows.column_sums(probs, probs.new_full((len(rows),), 1 / len(rows)))
-        order = random_order(rows.num_classes, seed, probs.device)
-        scale = (1 - order // SKETCH_WIDTH % 2 * 2) / (shares + 1 / len(rows)).sqrt()
-        probs = class_sums(rows, probs, order % SKETCH_WIDTH, scale, SKETCH_WIDTH)
+def _sketch(rows: Rows, probs: Tensor, suspected: Tensor, seed: int) -> Tensor:
+    """Sums of the probabilities with random signs, and one along the `suspected` change."""
+    order = random_order(rows.num_classes, seed, probs.device)
+    signs = 1 - order // SKETCH_WIDTH % 2 * 2
+    scale = signs / (mean_output(rows) + 1 / len(rows)).sqrt()
+    sums = class_sums(rows, probs, order % SKETCH_WIDTH, scale, SKETCH_WIDTH)
+    along = rows.times(probs, suspected) * (rows.num_classes / SKETCH_WIDTH) ** 0.5
+    return torch.cat([sums, along[:, None]], 1)
+
+
+def _standardised(probs: Tensor) -> Tensor:
     centred = probs - probs.mean(0)
     variances = centred.square().mean(0)
     # A class that is hardly ever predicted must not be blown up by its few rows.

@@ -55,7 +55,7 @@ class Decay(MomentMatcher):
     def update(self, outputs: Tensor) -> None:
         keep, rows = 1 - 1 / self.memory, len(outputs)
         ages = torch.arange(rows - 1, -1, -1, dtype=outputs.dtype, device=outputs.device)
-        added = keep**ages @ outputs
+        added = torch.full_like(ages, keep).pow(ages) @ outputs
         self.total = added if self.total is None else added + keep**rows * self.total
         self.rows += rows
 

@@ -13,7 +13,7 @@ from ..core.inputs import Array, as_prior, both_columns, check_choice, normalise
 from ..core.numerics import as_result, piece_rows, plain_torch, working_device
 from ..core.rows import Rows
 from ..core.storage import PathLike, State, load_state, moved, save_state, stamp, unstamp
-from ..diagnostics.samples import at_most, class_counts, sampled_rows
+from ..diagnostics.samples import at_most, sampled_source
 from .adaptive import FilterBank
 from .alarm import Alarm
 from .fixed import Decay, Descent, Window
@@ -70,8 +70,8 @@ class PriorTracker:
         inputs: str = "logits",
     ) -> None:
         _check_settings(mode, memory, level)
-        source = sampled_rows(val_logits, "val_logits", inputs, VALIDATION_ROWS, 0, val_labels)
-        given = class_counts(source) if train_prior is None else train_prior
+        source = sampled_source(val_logits, val_labels, inputs, VALIDATION_ROWS, 0)
+        given = source.label_counts() if train_prior is None else train_prior
         prior = as_prior(given, "train_prior", source.num_classes, source.values.device)
         self.mode, self.inputs = mode, inputs
         self.device = val_logits.device if isinstance(val_logits, Tensor) else prior.device
@@ -114,7 +114,7 @@ class PriorTracker:
         level: float,
     ) -> None:
         assert source.labels is not None
-        counts, device = class_counts(source), prior.device
+        counts, device = source.label_counts(), prior.device
         if ((prior == 0) & (counts > 0)).any():
             raise ValueError(
                 "train_prior is 0 for a class that has validation rows, so its weight would be "
