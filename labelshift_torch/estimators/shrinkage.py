@@ -6,6 +6,7 @@ Expectation propagation (Minka 2001) gives each one's posterior and evidence, an
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ..core.rows import DENSE_CLASSES
 from .base import Evidence, Noise, Posterior
 
 CONCENTRATIONS = (0.05, 0.15, 0.4, 1.0, 3.0, 10.0, 40.0, 1e4)  # from sparse mixes to no shift
-FREE_CLASSES = 2
+FREE_CLASSES, SEARCH_CONCENTRATION = 2, 10.0
 SWEEPS, SCREENING_SWEEPS, FINALISTS = 10, 3, 8
 
 
@@ -36,7 +37,7 @@ def posterior_mix(noise: Noise, evidence: Evidence) -> Posterior:
     # The floor stands for rounding to whole rows, and keeps exact estimates well posed.
     floor = 1e-4 / rows**2 + 1e-12 * squares.diagonal(covariance).max()
     covariance = squares.plus_diagonal((covariance + covariance.t()) / 2, floor)
-    hypotheses = _hypotheses(noise.centre, squares.diagonal(covariance), evidence)
+    hypotheses = _hypotheses(noise.centre, covariance, evidence)
     (centre, concentration, _), belief, mean, variance = _propagate(
         hypotheses, noise.centre, covariance, rows
     )
@@ -51,30 +52,55 @@ def posterior_mix(noise: Noise, evidence: Evidence) -> Posterior:
     return Posterior(rows_mix / rows_mix.sum(), average / average.sum(), spread)
 
 
-def _hypotheses(seen: Tensor, variance: Tensor, evidence: Evidence) -> Hypotheses:
+def _hypotheses(seen: Tensor, covariance: Tensor, evidence: Evidence) -> Hypotheses:
     classes, rows = len(seen), evidence.num_target
     source, uniform = evidence.known_prior, torch.full_like(seen, 1 / classes)
     exact = torch.zeros_like(seen)
     bases = [(source, 1 / evidence.counts[evidence.known] if evidence.prior_is_sampled else exact)]
     if evidence.prior_is_sampled or not torch.allclose(source, uniform):
         bases.append((uniform, exact))
-    looseness, shares = 1 / seen.new_tensor(CONCENTRATIONS)[:, None], seen.clamp(0.5 / rows, 0.99)
+    looseness = 1 / seen.new_tensor(CONCENTRATIONS)[:, None]
     found = []
     for base, doubt in bases:
-        centre, free = base, torch.zeros_like(seen, dtype=torch.bool)
-        for count in range(min(FREE_CLASSES, classes - 2) + 1):
-            if count:
-                surprise = (shares.sqrt() - centre.sqrt()).abs().masked_fill(free, -1)
-                free = free.index_fill(0, surprise.argmax(), True)
-                rest = (1 - (shares * free).sum()).clamp(min=0.01) / (base * ~free).sum()
-                centre = torch.where(free, shares, base * rest)
-                centre = centre / centre.sum()
+        for count, (centre, free, variance) in enumerate(_freed(base, seen, covariance, rows)):
             # A free share pays for being chosen, and for being fitted from a flat prior.
             spread = variance + (centre / rows + centre**2 * (looseness + doubt)) * (1 - centre)
             fitted = ((2 * math.pi * spread).log().clamp(max=0) * free).sum(1) / 2
             log_prior = fitted - math.log(math.comb(classes, count)) - count
             found.append((centre.expand_as(spread), 1 / (looseness + doubt), log_prior))
     return Hypotheses(*(torch.cat(parts) for parts in zip(*found, strict=True)))
+
+
+def _freed(
+    base: Tensor, seen: Tensor, covariance: Tensor, rows: int
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """`base`, then with one and two classes set free: the centre, which they are, and their noise.
+
+    They are chosen and fitted by generalised least squares with the rest held near `base`. Where
+    classes are hard to tell apart, the entries of `seen` itself are mostly noise.
+    """
+    own = base / rows + base**2 / SEARCH_CONCENTRATION
+    precision = squares.inverse(squares.plus_diagonal(covariance, own))
+    centre, free = base, torch.zeros_like(seen, dtype=torch.bool)
+    yield centre, free, torch.zeros_like(seen)
+    for _ in range(min(FREE_CLASSES, len(seen) - 2)):
+        # Each class's gain in fit from a step toward or away from its corner of the simplex.
+        pull, middle = squares.times(precision, seen - centre), squares.times(precision, centre)
+        slope = pull - pull @ centre
+        bend = squares.diagonal(precision) - 2 * middle + middle @ centre
+        step = (slope / bend).maximum(-centre / (1 - centre)).clamp(max=1)
+        gain = (step * (2 * slope - step * bend)).masked_fill(free, -math.inf)
+        free = free.index_fill(0, gain.argmax(), True)
+
+        rest, chosen = base * ~free / (base * ~free).sum(), free.nonzero()[:, 0]
+        steps = torch.nn.functional.one_hot(chosen, len(seen)) - rest
+        weighed = squares.times(precision, steps.mT).mT
+        spread = squares.inverse(weighed @ steps.mT)
+        shares = (spread @ weighed @ (seen - rest)).clamp(0.5 / rows, 0.99)
+        centre = (rest * (1 - shares.sum()).clamp(min=0.01)).index_copy(0, chosen, shares)
+        centre = centre / centre.sum()
+        variance = (spread.diagonal() - own[chosen]).clamp(min=0)
+        yield centre, free, torch.zeros_like(seen).index_copy(0, chosen, variance)
 
 
 def _propagate(

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import labelshift_torch as ls
+
 from .helpers import (
     SHIFTED,
     Classifier,
@@ -53,3 +55,17 @@ def test_more_than_label_shift_is_reported():
     with pytest.warns(UserWarning, match="not a mixture"):
         assert validated(Classifier(), val, target=target, check="warn").weights[0] > 1.2
     assert validated(Classifier(), val, target=x, check="hold").weights[0] > 1.8
+
+
+@pytest.mark.parametrize("method", ["bbse", "auto"])
+@pytest.mark.parametrize("seed", range(3))
+def test_an_untrained_model_invents_no_shift_among_many_classes(method, seed):
+    generator = torch.Generator().manual_seed(seed)
+    centres, layer = (torch.randn(100, size, generator=generator) for size in (20, 20))
+    labels = torch.arange(100).repeat(50)
+    val, target = (
+        0.1 * (centres[labels] + torch.randn(5000, 20, generator=generator)) @ layer.T
+        for _ in range(2)
+    )
+    found = ls.estimate(val, labels, target, method, train_prior=torch.ones(100))
+    assert (found.safe_weights - 1).abs().max() < 1
