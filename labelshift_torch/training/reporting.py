@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .damping import effective_sample_size
 from .memory import Memory
 
 PREFIX = "label_shift"
@@ -20,8 +21,7 @@ def metrics(memory: Memory) -> dict[str, float]:
         "total_variation": (estimate.target_prior - estimate.source_prior).abs().sum() / 2,
         "weight_min": weights.min(),
         "weight_max": weights.max(),
-        # Kish's effective sample size, as a share of the training rows.
-        "effective_sample_size": (source @ weights).square() / (source @ weights.square()),
+        "effective_sample_size": effective_sample_size(weights, source),
         "condition_number": estimate.condition_number,
     }
     largest = torch.finfo(torch.float32).max  # a singular matrix's is infinite

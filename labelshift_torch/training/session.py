@@ -12,6 +12,7 @@ from torch import Tensor
 from ..core.storage import moved
 from ..estimation.result import Estimate
 from ..estimation.statistics import ShiftStatistics
+from .damping import damped
 from .internals import prepared_validation_loaders
 from .isolation import fingerprint, same_model
 from .memory import Memory
@@ -149,7 +150,7 @@ class Session:
         test = None if settings.check == "off" else estimate.label_shift_test
         rejected = test is not None and test.p_value < CHECK_LEVEL
         held = rejected and settings.check == "hold"
-        self.adopt(estimate, held)
+        self.adopt(estimate, held, damp=self.trainer.state.fn == "fit" and bool(memory.history))
         assert memory.weights is not None
         memory.train_prior = prior
         memory.history.append(memory.weights.cpu())
@@ -167,10 +168,16 @@ class Session:
                 + ", ".join(names[:10])
             )
 
-    def adopt(self, estimate: Estimate, held: bool) -> None:
-        weights = estimate.safe_weights if self.settings.shrink else estimate.weights
+    def adopt(self, estimate: Estimate, held: bool, damp: bool = False) -> None:
+        memory, settings = self.memory, self.settings
+        weights = estimate.safe_weights if settings.shrink else estimate.weights
+        if damp and settings.shrink and settings.reweight:
+            assert memory.weights is not None and memory.estimate is not None
+            weights = damped(
+                weights, estimate.source_prior, memory.weights, memory.estimate.source_prior
+            )
         if not weights.isfinite().all():
             raise ValueError("the estimated weights are not finite")
         weights = moved(torch.ones_like(weights) if held else weights, weights.device)
-        self.memory.estimate, self.memory.weights, self.memory.held = estimate, weights, held
+        memory.estimate, memory.weights, memory.held = estimate, weights, held
         self.on_weights(weights)

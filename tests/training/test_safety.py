@@ -8,6 +8,7 @@ import labelshift_torch as ls
 from .helpers import (
     SHIFTED,
     Classifier,
+    Counted,
     assert_close,
     fit,
     loader,
@@ -44,6 +45,20 @@ def test_twenty_epochs_do_not_drift(method):
     fit(Classifier(lr=1), callback, max_epochs=20, **data)
     assert_close(callback.history / 3, torch.tensor(SHIFTED).expand(21, 3), 0.04)
     assert_close(callback.history[20], callback.history[10], 0.03)
+
+
+def test_one_stray_estimate_does_not_undo_strong_weights():
+    one, other = (rows(400, mix, seed=3)[0] for mix in ((0.96, 0.02, 0.02), (0.02, 0.96, 0.02)))
+
+    class Straying(Counted):
+        def __iter__(self):
+            self.passes.append(None)
+            yield other if len(self.passes) == 2 else one
+
+    callback = new_callback(target=Straying([one]), check="off")
+    fit(Classifier(lr=0), callback)
+    assert callback.history[1, 0] > 0.8
+    assert callback.history[2, 0] > 2.3
 
 
 def test_more_than_label_shift_is_reported():

@@ -1,0 +1,21 @@
+"""Keeps estimates on a model that is itself being reweighted from feeding back."""
+
+from torch import Tensor
+
+from ..core.correction import class_weights
+
+
+def effective_sample_size(weights: Tensor, source_prior: Tensor) -> Tensor:
+    """Kish's effective sample size, as a share of the training rows."""
+    return (source_prior @ weights).square() / (source_prior @ weights.square())
+
+
+def damped(weights: Tensor, source_prior: Tensor, last: Tensor, last_prior: Tensor) -> Tensor:
+    """`weights`, drawn toward the `last` ones by half the sample size that those gave up.
+
+    A heavily reweighted model names its favoured class for all that resemble it, so its next
+    estimate can move the whole shift to a neighbour. Weights near 1 cause no lag.
+    """
+    last, last_prior = last.to(weights.device), last_prior.to(weights.device)
+    kept = (1 - effective_sample_size(last, last_prior)) / 2
+    return class_weights(source_prior, (weights * source_prior).lerp(last * last_prior, kept))
