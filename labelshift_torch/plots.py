@@ -66,8 +66,8 @@ def plot_mix(
         size = 5 if few else 1.5
         ax.plot(x, truth, "D", color="#d55e00", markersize=size, label="target, true", zorder=3)
     ax.set_ylabel("share of rows")
-    ax.set_ylim(bottom=0)
-    ax.legend(fontsize="small")
+    ax.set_ylim(0, 1.2 * ax.get_ylim()[1])  # room for the legend
+    ax.legend(fontsize="small", loc="upper center", ncols=2)
     return ax
 
 

@@ -10,6 +10,7 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from .limits import check_limits
 from .settings import (
     ClassPath,
     DataSettings,
@@ -52,7 +53,7 @@ def read_study(path: str | Path, overrides: Sequence[str] = ()) -> Study:
         values[key] = [Sweep(**sweep) for sweep in values[key]]
     values["output"] = values["output"] or str(Path("results", Path(path).stem))
     study = Study(**values)
-    study.check()
+    check_limits(study)
     return study
 
 

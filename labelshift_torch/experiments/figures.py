@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..plots import new_figure, plain_text, save_figure, side_legend
-from .summary import SYMBOLS, labelled
+from .summary import SHIFT_NAMES, labelled
 
 # Baselines are grey and dashed; what uses the true mix is dotted.
 STYLES = {
@@ -88,7 +88,7 @@ def plot_measure(rows: pd.DataFrame, measure: str, ax: Axes) -> None:
     sides = [
         f"{kind} {side}"
         for kind, side in ((source, "source"), (target, "target"))
-        if kind in SYMBOLS
+        if kind in SHIFT_NAMES
     ]
     label = f"{AXIS_LABELS[measure]}\n(mean of {rows['seed'].nunique()} seeds ± standard error)"
     if len(shifts) == 1:

@@ -1,4 +1,4 @@
-"""What a config file may say, and the limits on each value."""
+"""What a config file may say."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -71,9 +71,6 @@ class Phase:
     schedule: Literal["decay", "one-cycle", "constant"] = "decay"
     augment: bool = False
     init_args: dict[str, Any] = field(default_factory=dict)
-
-
-OPTIMIZER_KEYS = ("optimizer", "learning_rate", "momentum", "weight_decay", "schedule")
 
 
 @dataclass(frozen=True)
@@ -194,76 +191,3 @@ class Study:
         if correction not in DEFAULT_ESTIMATORS:
             return [None]
         return self.estimators or [DEFAULT_ESTIMATORS[correction]]
-
-    def check(self) -> None:
-        """Refuse values that are out of range, and settings that would silently do nothing."""
-        data, stream, seeds = self.data, self.stream, self.seed_list()
-        positive = {
-            "workers": self.workers,
-            **_prefixed("data", data, "image_size", "source_rows", "target_rows"),
-            **_prefixed("train", self.train, "epochs", "batch_size", "learning_rate"),
-            **_prefixed("finetune", self.finetune, "epochs", "batch_size", "learning_rate"),
-            **_prefixed("stream", stream, "steps", "batch_size", "period", "alpha"),
-        }
-        for key, value in positive.items():
-            _require(value is None or 0 < value < np.inf, key, f"must be above 0, but is {value}")
-        _require(0 < data.validation_share < 1, "data.validation_share", "must be between 0 and 1")
-        _require(0 <= data.noise < np.inf, "data.noise", "must be at least 0")
-        _require(not data.noise or data.name == "digits", "data.noise", "applies only to digits")
-        _require(
-            not data.image_size or data.name == "folder",
-            "data.image_size",
-            "applies only to folder",
-        )
-        _require(
-            bool(seeds) and 0 <= min(seeds) <= max(seeds) < 2**32,
-            "seeds",
-            "must be a count above 0, or a list of seeds from 0 to 2**32 - 1",
-        )
-        _require(
-            bool(self.target or stream.patterns),
-            "target",
-            "must list a shift, such as {kind: none}",
-        )
-        for side, sweeps in (("source", self.source), ("target", self.target)):
-            for sweep in sweeps:
-                fault = "takes no values" if sweep.values else "needs values"
-                _require(
-                    bool(sweep.values) != (sweep.kind == "none"), side, f"{sweep.kind} {fault}"
-                )
-                one_class = sweep.kind in ("tweak-one", "knock-out")
-                _require(sweep.label is None or one_class, side, f"{sweep.kind} takes no label")
-        lists: dict[str, list[Any]] = {
-            "seeds": seeds,
-            "estimators": self.estimators or [None],
-            "corrections": self.corrections,
-            "source": [(shift.kind, shift.value) for shift in self.sources()],
-            "target": [(shift.kind, shift.value) for shift in self.targets()] + [*stream.patterns],
-        }
-        for key, items in lists.items():
-            _require(0 < len(items) == len(set(items)), key, "must not be empty or repeat an entry")
-        for name, phase in (("train", self.train), ("finetune", self.finetune)):
-            _require(0 <= phase.momentum < 1, f"{name}.momentum", "must be at least 0 and below 1")
-            _require(
-                not phase.momentum or phase.optimizer == "sgd",
-                f"{name}.momentum",
-                "applies only to sgd",
-            )
-            _require(phase.weight_decay >= 0, f"{name}.weight_decay", "must be at least 0")
-            _require(
-                bool(self.module) or not phase.init_args,
-                f"{name}.init_args",
-                "applies only with module",
-            )
-            for key in OPTIMIZER_KEYS if self.module else ():
-                problem = f"does not reach your module; pass its own argument in {name}.init_args"
-                _require(getattr(phase, key) == getattr(Phase, key), f"{name}.{key}", problem)
-
-
-def _prefixed(prefix: str, settings: object, *keys: str) -> dict[str, Any]:
-    return {f"{prefix}.{key}": getattr(settings, key) for key in keys}
-
-
-def _require(holds: bool, key: str, problem: str) -> None:
-    if not holds:
-        raise ValueError(f"{key}: {problem}")

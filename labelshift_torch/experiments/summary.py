@@ -6,7 +6,12 @@ COLUMNS = [
     "seed", "source", "source_value", "target", "target_value", "correction", "estimator",
     "accuracy", "accuracy_seen", "mix_error", "seconds",
 ]  # fmt: skip
-SYMBOLS = {"tweak-one": "ρ", "dirichlet": "α", "knock-out": "fraction", "long-tail": "ratio"}
+SHIFT_NAMES = {
+    "tweak-one": "ρ={:g}",
+    "dirichlet": "α={:g}",
+    "knock-out": "lose {:g}",
+    "long-tail": "{:g}:1",
+}
 MEASURES = {
     "accuracy": "Accuracy on held-out target rows",
     "accuracy_seen": "Accuracy on the target rows that the estimate saw",
@@ -43,9 +48,9 @@ def summarise(table: pd.DataFrame) -> str:
 
 def _shift_name(source: str, source_value: float, target: str, target_value: float) -> str:
     def name(kind: str, value: float) -> str:
-        if kind not in SYMBOLS:
+        if kind not in SHIFT_NAMES:
             return "no shift" if kind == "none" else kind
-        return f"{SYMBOLS[kind]}={value:g}"
+        return SHIFT_NAMES[kind].format(value)
 
     return ("" if source == "none" else f"{name(source, source_value)} → ") + name(
         target, target_value
