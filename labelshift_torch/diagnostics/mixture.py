@@ -121,7 +121,7 @@ def _covariance(rows: Tensor, weights: Tensor, independent: float) -> tuple[Tens
 
 
 def _chi_square(miss: Tensor, covariance: Tensor, freedom: float) -> tuple[float, float, float]:
-    """Hotelling's statistic as a scaled χ²: the p-value, and its ratio to and excess over its mean."""
+    """Hotelling's statistic as a scaled χ²: its p-value, and it over and less its mean."""
     covariance.diagonal().add_(1e-10)
     whiten = whitener(covariance, 1e-3)
     shares = (whiten * (covariance @ whiten)).sum(0)

@@ -26,6 +26,7 @@ class FilterBank:
     velocities: Tensor  # [E, K], for each row
     variances: Tensor  # [E, 3]: of the mix, of mix with velocity, of the velocity
     scatter: Tensor  # [2]: how far posteriors lie from the mix, and how far labels would
+    home: Tensor  # [K], the mix at the start
     centre: Tensor  # [K], the long-run mix
     line: Tensor  # [K], the direction in which the mix has moved most, times its variance there
     rows: int = 0
@@ -46,11 +47,13 @@ class FilterBank:
         mixes = mix.repeat(len(MOTIONS), 1)
         any_line = torch.linspace(-1e-6, 1e-6, classes, dtype=mix.dtype, device=device)
         scatter = _scatter(_posteriors(likelihoods, mix), mix)
-        return cls(trust / trust.sum(), mixes, 0 * mixes, variances, scatter, mix, any_line)
+        return cls(trust / trust.sum(), mixes, 0 * mixes, variances, scatter, mix, mix, any_line)
 
     @property
     def mix(self) -> Tensor:
-        return self.trust @ self.mixes
+        """The mix now. A jump that no row has shown yet is left out, as it would only blur it."""
+        trust = self.trust[len(JUMPS) :]
+        return trust @ self.mixes[len(JUMPS) :] / trust.sum()
 
     def update(self, likelihoods: Tensor) -> None:
         """Take in a batch's p(x|y) [n, K], and predict the next batch's mix."""
@@ -71,18 +74,18 @@ class FilterBank:
             surprise = self.mixes * (densities.reciprocal() @ piece - len(piece))
             self._correct(confined(surprise), clarity * len(piece))
 
-        away = self.mix - self.centre  # Oja's rule finds its first principal component
+        away = self.trust @ self.mixes - self.centre  # Oja's rule finds its main direction
         self.line = self.line.lerp((away @ measure) * away, self._long_run_step(len(likelihoods)))
         ahead = self._predict(len(likelihoods), clarity)
         self.mixes = _off_the_edge(self.centre + confined(ahead - self.centre), self.mixes)
-        self._restart(spread)
+        self._restart(spread, clarity)
 
     def _long_run_step(self, rows: int) -> float:
         return rows / min(self.rows + 10, LINE_MEMORY)
 
     def _learn_stream(self, likelihoods: Tensor) -> Tensor:
         """Update the running means, and return what one row is worth beside a labelled one."""
-        mix, rows = self.mix, len(likelihoods)
+        mix, rows = self.trust @ self.mixes, len(likelihoods)
         posteriors = _posteriors(likelihoods, mix)
         self.rows += rows
         self.centre = self.centre.lerp(posteriors.mean(0), self._long_run_step(rows))
@@ -108,12 +111,14 @@ class FilterBank:
         self.velocities = velocities * step.kept
         return self.mixes.addcmul(step.reach, velocities)
 
-    def _restart(self, spread: Tensor) -> None:
+    def _restart(self, spread: Tensor, clarity: Tensor) -> None:
         """The first filters assume a jump just before the next batch."""
         classes = len(self.centre)
         self.mixes[0] = _off_the_edge(self.centre, self.centre)
         self.variances[0, 0] = 1.5 * spread
-        self.mixes[1 : len(JUMPS)] = (self.centre + 1 / classes) / 2
+        # Every class gets a chance, but only as far as the rows could then take it away again.
+        anywhere = self.home + clarity * (1 / classes - self.home)
+        self.mixes[1 : len(JUMPS)] = (self.centre + anywhere) / 2
         for index, jump in enumerate(JUMPS[1:], 1):
             self.variances[index, :1].fill_(_jump_variance(jump, classes))
 

@@ -1,96 +1,123 @@
 """Ways to follow a mix with a fixed memory. All match moments: Σ_y q(y) E[output | y] = μ."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from ..core.least_squares import match_moments
+from ..core.rows import Rows
 from ..core.simplex import project_simplex
+from .reader import dense_pieces
+
+LARGEST_TABLE = 2**29  # values: 4 GiB
 
 
 @dataclass
-class MomentMatcher:
+class MomentMatcher(ABC):
     class_means: Tensor  # [K, classes with validation rows]
     start: Tensor  # the mix before the first row
     memory: int
-    rows: int = 0
+    kept: Tensor  # what the mode remembers of the stream
 
-    def _solve(self, mean: Tensor) -> Tensor:
-        if self.rows == 0:
+    @classmethod
+    def of(cls, source: Rows, start: Tensor, memory: int) -> Self:
+        if len(start) * source.num_classes > LARGEST_TABLE:
+            raise ValueError(
+                f"{source.num_classes} classes are too many for a mode that keeps a confusion "
+                'matrix. Use mode="adaptive".'
+            )
+        counts = source.label_counts()
+        means, place = counts.new_zeros(len(start), len(counts)), (counts > 0).cumsum(0) - 1
+        for log_probs, labels in dense_pieces(source):
+            means.index_add_(0, place[labels], log_probs.exp())
+        self = cls(means.div_(counts[counts > 0, None]).mT, start, memory, start)
+        self._begin()
+        return self
+
+    @abstractmethod
+    def _begin(self) -> None: ...
+
+    @abstractmethod
+    def update(self, outputs: Tensor) -> None:
+        """Take in probabilities [n, K]; a row of zeros does not count."""
+
+    @property
+    @abstractmethod
+    def mix(self) -> Tensor: ...
+
+    def _solve(self, total: Tensor) -> Tensor:
+        if not total.any():
             return self.start
-        prior = self.start.clamp(min=1e-6 / len(self.start))
-        weights = match_moments((self.class_means * prior)[None], mean[None], prior[None]).weights
-        return weights[0] * prior
+        prior = self.start.clamp(min=1e-6 / len(self.start))[None]
+        joint, mean = (self.class_means * prior)[None], (total / total.sum())[None]
+        return (match_moments(joint, mean, prior).weights * prior)[0]
 
 
 @dataclass
 class Window(MomentMatcher):
     """BBSE on the last `memory` rows."""
 
-    ring: Tensor | None = None
+    rows: int = 0
+
+    def _begin(self) -> None:
+        classes = len(self.class_means)
+        if self.memory * classes > LARGEST_TABLE:
+            raise ValueError(
+                f"a window of {self.memory} rows by {classes} classes is too large to keep. "
+                'Use mode="decay", which keeps no rows.'
+            )
+        self.kept = self.start.new_zeros(self.memory, classes)
 
     def update(self, outputs: Tensor) -> None:
-        if self.ring is None:
-            self.ring = outputs.new_zeros(self.memory, outputs.shape[1])
         self.rows += len(outputs)
         latest = outputs[-self.memory :]
         places = torch.arange(self.rows - len(latest), self.rows, device=outputs.device)
-        self.ring[places % self.memory] = latest
+        self.kept[places % self.memory] = latest
 
     @property
     def mix(self) -> Tensor:
-        if self.ring is None:
-            return self.start
-        total = self.ring.sum(0)
-        return self._solve(total / total.sum()) if total.any() else self.start
+        return self._solve(self.kept.sum(0))
 
 
-@dataclass
 class Decay(MomentMatcher):
     """BBSE on all rows, each weighted by (1 − 1 / memory) to the power of its age."""
 
-    total: Tensor | None = None
+    def _begin(self) -> None:
+        self.kept = self.start.new_zeros(len(self.class_means))
 
     def update(self, outputs: Tensor) -> None:
         keep, rows = 1 - 1 / self.memory, len(outputs)
         ages = torch.arange(rows - 1, -1, -1, dtype=outputs.dtype, device=outputs.device)
-        added = torch.full_like(ages, keep).pow(ages) @ outputs
-        self.total = added if self.total is None else added + keep**rows * self.total
-        self.rows += rows
+        self.kept = keep**rows * self.kept + torch.full_like(ages, keep).pow(ages) @ outputs
 
     @property
     def mix(self) -> Tensor:
-        if self.total is None or not self.total.any():
-            return self.start
-        return self._solve(self.total / self.total.sum())
+        return self._solve(self.kept)
 
 
 @dataclass
 class Descent(MomentMatcher):
     """Projected SGD on ½‖μ − M q‖², one step a batch, of 1 / memory a row over the curvature."""
 
-    current: Tensor | None = None
-    curvature: Tensor | None = None
+    curvature: float = 1.0
+
+    def _begin(self) -> None:
+        """Power iteration finds the top eigenvalue of MᵀM along the simplex."""
+        vector = torch.arange(len(self.start)).to(self.start).cos()
+        for _ in range(20):
+            vector = torch.nn.functional.normalize(vector - vector.mean(), dim=0)
+            vector = (self.class_means @ vector) @ self.class_means
+        self.curvature = max(1e-9, float((vector - vector.mean()).norm()))
 
     def update(self, outputs: Tensor) -> None:
         means, total = self.class_means, outputs.sum(0)
-        if self.curvature is None:
-            self.curvature = _largest_curvature(means)
-        gradient = (means @ self.mix * total.sum() - total) @ means / len(outputs)
+        gradient = (means @ self.kept * total.sum() - total) @ means / len(outputs)
         step = 1 - (1 - 1 / self.memory) ** len(outputs)
-        self.current = project_simplex(self.mix - step * gradient / self.curvature)
-        self.rows += len(outputs)
+        self.kept = project_simplex(self.kept - step / self.curvature * gradient)
 
     @property
     def mix(self) -> Tensor:
-        return self.start if self.current is None else self.current
-
-
-def _largest_curvature(means: Tensor) -> Tensor:
-    """The top eigenvalue of MᵀM along the simplex, by power iteration."""
-    vector = torch.arange(means.shape[1], dtype=means.dtype, device=means.device).cos()
-    for _ in range(20):
-        vector = torch.nn.functional.normalize(vector - vector.mean(), dim=0)
-        vector = (means @ vector) @ means
-    return (vector - vector.mean()).norm().clamp(min=1e-9)
+        return self.kept

@@ -1,7 +1,6 @@
 """Follow the class mix of a stream, batch by batch."""
 
 from numbers import Integral
-from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,33 +8,25 @@ from torch import Tensor
 from ..core.audit import Audit
 from ..core.calibration import Calibration, fit_rows
 from ..core.correction import class_weights
-from ..core.inputs import Array, as_prior, both_columns, check_choice, normalised_logs
-from ..core.numerics import as_result, piece_rows, plain_torch, working_device
+from ..core.inputs import Array, as_prior, check_choice
+from ..core.numerics import as_result, plain_torch, working_device
 from ..core.rows import Rows
 from ..core.storage import PathLike, State, load_state, moved, save_state, stamp, unstamp
 from ..diagnostics.samples import at_most, sampled_source
+from ..estimation.result import Estimate
 from .adaptive import FilterBank
 from .alarm import Alarm
-from .fixed import Decay, Descent, Window
+from .fixed import Decay, Descent, MomentMatcher, Window
 from .intake import as_batch, raise_faults_once
 from .motions import chain_on
-
-if TYPE_CHECKING:
-    from ..estimation.result import Estimate
-
-Follower: TypeAlias = FilterBank | Window | Decay | Descent
+from .reader import Reader
 
 FORMAT_VERSION = 1
-MODES: dict[str, type[Follower]] = {
-    "adaptive": FilterBank,
-    "window": Window,
-    "decay": Decay,
-    "sgd": Descent,
-}
+FIXED_MODES: dict[str, type[MomentMatcher]] = {"window": Window, "decay": Decay, "sgd": Descent}
 DEFAULT_MEMORY = 1000
 VALIDATION_ROWS = 200_000
-LARGEST_WINDOW = 2**29  # rows times classes: 4 GiB
-PLAIN_STATE = ("mode", "inputs", "unestimated", "_source_prior", "_known", "_top")
+CHUNK_ROWS, CHUNK_VALUES = 4096, 2**21  # a longer batch is taken in as several, in order
+PLAIN_STATE = ("mode", "inputs", "unestimated", "_source_prior")
 
 
 class PriorTracker:
@@ -81,7 +72,7 @@ class PriorTracker:
     @plain_torch()
     def from_estimate(
         cls,
-        found: "Estimate",
+        found: Estimate,
         *,
         mode: str = "adaptive",
         memory: int | None = None,
@@ -120,43 +111,21 @@ class PriorTracker:
                 "train_prior is 0 for a class that has validation rows, so its weight would be "
                 "infinite. Give it a share, or drop those rows."
             )
-        self._calibration, self._source_prior, self._top = calibration, prior, source.top
-        self._known = counts.nonzero()[:, 0]
+        self._reader, predicted = Reader.fit(source, calibration, self.inputs)
+        self._source_prior, self._audit = prior, Audit(self.inputs, device)
         self.unestimated: list[int] = (counts == 0).nonzero()[:, 0].tolist()
-        self._audit = Audit(self.inputs, device)
-        self._mix: Tensor | None = None
-
-        step = piece_rows(source.num_classes, device)
-        parts = [source[first : first + step] for first in range(0, len(source), step)]
-        predicted = torch.cat([self._log_likelihood(part.dense()).argmax(1) for part in parts])
         self._alarm = Alarm.start(predicted, source.labels, counts, prior, level)
-        start = start[self._known] + 1e-12
+        self._mix: Tensor | None = None
+        self._follower: FilterBank | MomentMatcher
+        start = start[self._reader.known] + 1e-12
         start = start / start.sum()
-        self._follower: Follower
         if self.mode == "adaptive":
-            sample = self._log_likelihood(at_most(source, 500, 0).dense())
-            self._follower = FilterBank.start(start, self._likelihoods(sample), len(source))
+            sample = calibration.log_likelihood(at_most(source, 500, 0).dense().double())
+            self._follower = FilterBank.start(start, self._reader.likelihoods(sample), len(source))
             chain_on(device)  # built now, as it is copied from the host
         else:
-            memory = int(memory or DEFAULT_MEMORY)
-            if self.mode == "window" and memory * len(prior) > LARGEST_WINDOW:
-                raise ValueError(
-                    f"a window of {memory} rows by {len(prior)} classes is too large to keep. "
-                    'Use mode="decay", which keeps no rows.'
-                )
-            means = _class_means(parts, counts, self._known)
-            self._follower = MODES[self.mode](means, start, memory)  # type: ignore[call-arg,arg-type]
-
-    def _log_likelihood(self, log_probs: Tensor) -> Tensor:
-        return self._calibration.log_likelihood(log_probs.double())
-
-    def _likelihoods(self, log_likelihood: Tensor) -> Tensor:
-        return (log_likelihood[:, self._known] if self.unestimated else log_likelihood).softmax(1)
-
-    def _log_probs(self, table: Tensor) -> Tensor:
-        """As the validation rows were kept, so that one calibration serves both."""
-        log_probs = normalised_logs(both_columns(table, self.inputs), self.inputs)
-        return Rows.of(log_probs, self._top).dense()
+            kind = FIXED_MODES[self.mode]
+            self._follower = kind.of(source, start, int(memory or DEFAULT_MEMORY))
 
     @plain_torch()
     def update(self, logits: Array) -> None:
@@ -169,19 +138,19 @@ class PriorTracker:
         table = as_batch(logits, self.num_classes, device)
         if not len(table):
             return
-        chunks = table.split(max(1, min(4096, 2**21 // self.num_classes)))
+        chunks = table.split(max(1, min(CHUNK_ROWS, CHUNK_VALUES // self.num_classes)))
         for chunk in chunks:
             self._audit.scores(chunk)
         if device.type == "cpu":
             raise_faults_once(self._audit)
         self._mix = None
         for chunk in chunks:
-            log_probs = self._log_probs(chunk).double()
+            log_probs = self._reader.log_probs(chunk)
             good = log_probs[:, :1].isfinite()
-            log_likelihood = self._log_likelihood(log_probs).where(good, 0)
+            log_likelihood = self._reader.calibration.log_likelihood(log_probs).where(good, 0)
             self._alarm.update(log_likelihood.argmax(1), good[:, 0].double())
             if self.mode == "adaptive":
-                self._follower.update(self._likelihoods(log_likelihood))
+                self._follower.update(self._reader.likelihoods(log_likelihood))
             else:
                 self._follower.update(log_probs.exp().where(good, 0))
 
@@ -189,7 +158,8 @@ class PriorTracker:
         if self._mix is None:
             self._mix, prior = self._follower.mix, self._source_prior
             if self.unestimated:
-                self._mix = prior.index_copy(0, self._known, self._mix * prior[self._known].sum())
+                known = self._reader.known
+                self._mix = prior.index_copy(0, known, self._mix * prior[known].sum())
         return self._mix
 
     def _raise_late_faults(self) -> None:
@@ -238,9 +208,11 @@ class PriorTracker:
         device = logits.device if isinstance(logits, Tensor) else self.device
         if not len(table):
             return as_result(table.new_empty(0, self.num_classes), device)
-        log_probs = self._log_probs(table)
+        log_probs = self._reader.log_probs(table)
         prior = self._current_mix().clamp(min=1e-3 / self.num_classes)  # rule no class out
-        corrected = (self._log_likelihood(log_probs) + prior.log()).log_softmax(1)
+        corrected = (self._reader.calibration.log_likelihood(log_probs) + prior.log()).log_softmax(
+            1
+        )
         return as_result(corrected.where(log_probs[:, :1].isfinite(), torch.nan), device)
 
     def state_dict(self) -> State:
@@ -250,7 +222,7 @@ class PriorTracker:
     def _state(self) -> State:
         return {
             **{name: getattr(self, name) for name in PLAIN_STATE},
-            "calibration": dict(self._calibration.state_dict()),
+            "reader": self._reader.state(),
             "follower": vars(self._follower),
             "alarm": vars(self._alarm),
             "audit": vars(self._audit),
@@ -261,8 +233,8 @@ class PriorTracker:
         self.device = torch.device(device)
         state = moved(state, working_device(self.device))
         vars(self).update({name: state[name] for name in PLAIN_STATE})
-        self._calibration = Calibration.from_state_dict(state["calibration"])
-        self._follower = MODES[self.mode](**state["follower"])
+        self._reader = Reader.from_state(state["reader"])
+        self._follower = FIXED_MODES.get(self.mode, FilterBank)(**state["follower"])
         self._alarm, self._mix = Alarm(**state["alarm"]), None
         self._audit = Audit(self.inputs, self._source_prior.device)
         vars(self._audit).update(state["audit"])
@@ -286,18 +258,10 @@ class PriorTracker:
 
 
 def _check_settings(mode: str, memory: int | None, level: float) -> None:
-    check_choice(mode, "mode", tuple(MODES))
+    check_choice(mode, "mode", ("adaptive", *FIXED_MODES))
     if memory is not None and mode == "adaptive":
         raise ValueError('mode="adaptive" chooses its own memory; leave memory out or name a mode')
     if memory is not None and not (isinstance(memory, Integral) and memory >= 1):
         raise ValueError(f"memory must be a whole number of rows, at least 1; got {memory!r}")
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1; got {level!r}")
-
-
-def _class_means(parts: list[Rows], counts: Tensor, known: Tensor) -> Tensor:
-    """The mean output [K] of each class that has rows, as columns."""
-    sums, place = counts.new_zeros(len(known), len(counts)), (counts > 0).cumsum(0) - 1
-    for part in parts:
-        sums.index_add_(0, place[part.labels], part.dense().double().exp())
-    return sums.div_(counts[known, None]).mT
