@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import squares
-from .calibration_derivatives import derivatives, observed
+from .calibration_derivatives import Derivatives, derivatives, observed
 from .calibration_family import Family, Piece
 from .calibration_map import Calibration
 from .calibration_prior import Prior
@@ -17,6 +17,9 @@ from .rows import Rows
 
 KINDS = ("none", "temperature", "bcts", "vector", "shrunk")
 MOST_STEPS = 60
+ROUNDING = 2e-3  # of a float32 log-likelihood
+SIZE_SLACK = 0.3  # the variance, in rows², that a class's predicted size is always allowed
+CALIBRATED_SIZE = 9.0  # a calibrated model's log-probabilities are seldom larger, in the mean
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,6 @@ class FittedCalibration:
     family: Family
     parameters: Tensor
     prior: Prior
-    counts: Tensor  # labelled rows of each class
     curvature: Tensor  # the data's, for the last block of parameters
 
     @property
@@ -37,13 +39,7 @@ class FittedCalibration:
     def count_covariance(self, rows: Rows, mix: Tensor) -> Tensor:
         """What the parameters' uncertainty adds to the sum of the posteriors of `rows` at `mix`."""
         found = derivatives(self.family, self.family.pieces(rows), self.parameters, mix, True)
-        covariance = self.prior.covariance(self.curvature)
-        if covariance.ndim == 2:
-            # The likelihood counts the classes' sizes as noise, but they are known: the biases are
-            # surer by that much (Prentice and Pyke 1979).
-            response = covariance @ self.curvature[:, self.family.biases]
-            covariance = covariance - squares.sandwich(response, 1 / self.counts.clamp(min=1))
-        return squares.sandwich(found.curvature[-1], covariance)
+        return squares.sandwich(found.curvature[-1], self.prior.covariance(self.curvature))
 
 
 @plain_torch()
@@ -69,51 +65,88 @@ def fit_parameters(
     mix = counts / len(rows)
     prior = Prior.of(family, mix if train_prior is None else train_prior, applied_weights)
     if kind == "none":
-        return FittedCalibration(family, prior.origin, prior, counts, torch.zeros_like(counts))
-    return _newton(family, family.pieces(rows), counts, prior)
+        return FittedCalibration(family, prior.origin, prior, torch.zeros_like(counts))
+    return _newton(family, family.pieces(rows), mix, prior)
 
 
-def _newton(family: Family, pieces: list[Piece], counts: Tensor, prior: Prior) -> FittedCalibration:
-    totals = sum(observed(family, piece) for piece in pieces)
-    assert isinstance(totals, Tensor)
-    mix = counts / counts.sum()
-    # From too sharp a start, the curvature vanishes and Newton steps overshoot.
-    parameters = prior.origin.clone()
-    parameters[0] = (3 / _typical_spread(pieces)).clamp(max=1)
+@dataclass(frozen=True)
+class _Objective:
+    """Minus the log-likelihood of the labels, with its derivatives at one point."""
+
+    family: Family
+    pieces: list[Piece]
+    mix: Tensor
+    totals: Tensor
+
+    def at(self, parameters: Tensor) -> Derivatives:
+        value, slope, curvature = derivatives(self.family, self.pieces, parameters, self.mix)
+        return Derivatives(value - self.totals @ parameters, slope - self.totals, curvature)
+
+    def size_precision(self, here: Derivatives) -> Tensor:
+        """How sharply the predicted class sizes must match the real ones, beyond the likelihood.
+
+        The likelihood counts the sizes as noise, but they are known (Prentice and Pyke 1979). That
+        pins the biases down, most of all for a weak classifier.
+        """
+        biases, block = self.family.biases, here.curvature[-1]
+        own = block if self.family.cut else block[biases, biases]
+        predicted = (here.slope + self.totals)[biases]
+        return squares.inverse(squares.plus_diagonal(-own, predicted + SIZE_SLACK))
+
+    def with_sizes(self, here: Derivatives, precision: Tensor | None) -> Derivatives:
+        """Adds ½ gᵀ precision g for the gap g between the sizes, in Gauss and Newton's way."""
+        if precision is None:
+            return here
+        gap, (*others, block) = here.slope[self.family.biases], here.curvature
+        response = block if self.family.cut else block[:, self.family.biases]
+        pull, slope = squares.times(precision, gap), here.slope.clone()
+        slope[-len(block) :] += squares.times(response, pull)
+        block = block + squares.sandwich(response, precision)
+        return Derivatives(here.value + gap @ pull / 2, slope, [*others, block])
+
+
+def _newton(family: Family, pieces: list[Piece], mix: Tensor, prior: Prior) -> FittedCalibration:
+    totals = torch.stack([observed(family, piece) for piece in pieces]).sum(0)
+    objective, parameters = _Objective(family, pieces, mix, totals), prior.origin.clone()
+    parameters[0] = _first_scale(pieces)
     damping = 1 + 30 * torch.finfo(pieces[0].shared[0].dtype).eps
-    here, learning = derivatives(family, pieces, parameters, mix), False
+    # A prior that learns starts to do so once the fit is close.
+    plain, waiting, sizes = objective.at(parameters), bool(prior.groups), None
     for _ in range(MOST_STEPS):
-        uphill = totals - here.slope
+        if prior.groups and not waiting:
+            sizes = objective.size_precision(plain)
+        here = objective.with_sizes(plain, sizes)
         for block in here.curvature:
             squares.diagonal(block).mul_(damping)
-        if learning:
-            prior = prior.learned(parameters, uphill, here.curvature[-1])
-        uphill = uphill - prior.precision * (parameters - prior.mean)
-        step = _solve_blocks(here.curvature, prior.precision, uphill)
-        gain = float(step @ uphill)
-        if gain < (0.1 if learning else 1e-2) and (learning or not prior.groups):
+        if sizes is not None:
+            prior = prior.learned(parameters, -here.slope, here.curvature[-1])
+        downhill = prior.precision * (prior.mean - parameters) - here.slope
+        step = _solve_blocks(here.curvature, prior.precision, downhill)
+        gain = float(step @ downhill)
+        if gain < (0.1 if prior.groups else 0.01) and not waiting:
             parameters = parameters + step
             break
-        learning = learning or (bool(prior.groups) and gain < family.num_classes)
-        loss = float(here.value - totals @ parameters + prior.penalty(parameters))
-        for length in (0.5**power for power in range(30)):
+        waiting = waiting and gain > family.num_classes
+        loss = float(here.value + prior.penalty(parameters)) + ROUNDING
+        for length in (0.5**power for power in range(20)):
             trial = parameters + length * step
-            there = derivatives(family, pieces, trial, mix)
+            plain = objective.at(trial)
             if (
-                there.value - totals @ trial + prior.penalty(trial)
-                <= loss - length * gain / 10 + 2e-3
+                objective.with_sizes(plain, sizes).value + prior.penalty(trial)
+                <= loss - length * gain / 10
             ):
                 break
         else:
             break  # rounding hides any further gain
-        parameters, here = trial, there
-    return FittedCalibration(family, parameters, prior, counts, here.curvature[-1])
+        parameters = trial
+    return FittedCalibration(family, parameters, prior, here.curvature[-1])
 
 
-def _typical_spread(pieces: list[Piece]) -> Tensor:
-    """The root mean square of the scores, less what a calibrated model's have in any case."""
-    total = sum(torch.linalg.vector_norm(piece.shared[0]).square() for piece in pieces)
-    return (total / sum(piece.shared[0].numel() for piece in pieces)) ** 0.5 / 3
+def _first_scale(pieces: list[Piece]) -> Tensor:
+    """Softens sharp scores: with those the curvature vanishes, and Newton steps overshoot."""
+    sizes = torch.stack([torch.linalg.vector_norm(piece.shared[0]) for piece in pieces])
+    values = sum(piece.shared[0].numel() for piece in pieces)
+    return (CALIBRATED_SIZE * values**0.5 / sizes.norm()).clamp(max=1)
 
 
 def _solve_blocks(blocks: list[Tensor], precision: Tensor, vector: Tensor) -> Tensor:

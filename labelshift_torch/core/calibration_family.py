@@ -86,7 +86,7 @@ class Family:
         if self.kind == "shrunk":
             shared.append(bent(scores))
         if self.cut:
-            tail = torch.arange(scores.shape[1], device=scores.device) == rows.top
+            tail = torch.arange(scores.shape[1], device=scores.device) == scores.shape[1] - 1
             shared.append(tail.to(scores.dtype).expand_as(scores))
         if self.whitening:
             centre, size = (part.to(scores.dtype) for part in self.whitening)

@@ -28,7 +28,7 @@ def as_tensor(values: Array, name: str, device: torch.device | None = None) -> T
         try:
             array = np.asarray(values)
             # torch takes no read-only, reversed or byte-swapped memory.
-            values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+            values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(
                 f"{name} must be a tensor, an array or a rectangular list of numbers ({error})"

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
+_CPU_BACKEND: Any = torch.backends.mkldnn  # its type stubs lack the precision settings
 NARROW = 32  # rows shorter than this do not fill vector registers, so work runs down the columns
 
 
@@ -59,7 +61,7 @@ def as_working_table(values: Tensor) -> Tensor:
     Large tables on a CPU use float32, unless the user has made float32 products inexact.
     """
     large = values.device.type == "cpu" and values.numel() > 2**18
-    exact = large and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    exact = large and _CPU_BACKEND.matmul.fp32_precision in ("none", "ieee")
     dtype = torch.float32 if exact else torch.float64
     if values.shape[1] < NARROW:
         return values.new_empty(values.shape[::-1], dtype=dtype).mT.copy_(values)

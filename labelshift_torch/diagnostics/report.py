@@ -3,7 +3,7 @@
 import textwrap
 from dataclasses import dataclass
 
-from .shift_tests import ShiftTest
+from .shift_tests import SERIOUS_DISTANCE, ShiftTest
 
 MOST_CLASSES, MOST_NAMES, NAME_WIDTH, LINE_WIDTH = 100, 8, 40, 100
 TEST_LEVEL = 0.05
@@ -104,10 +104,15 @@ def _explained(summary: Summary) -> str:
     test = summary.label_shift_test
     if test is None:
         return UNTESTED
+    if test.p_value < TEST_LEVEL and test.distance > SERIOUS_DISTANCE:
+        return (
+            f"No ({_p(test)}): the inputs changed too, or a new class appeared. Do not rely on these "
+            "weights; label some target rows."
+        )
     if test.p_value < TEST_LEVEL:
         return (
-            f"No ({_p(test)}): the inputs changed too, or a new class appeared. The weights may be "
-            "off by more than their intervals; label some target rows to check."
+            f"Not quite ({_p(test)}): the inputs changed a little too, or a new class appeared. The "
+            "weights may be off by more than their intervals."
         )
     return f"It can ({_p(test)}). A change in p(y|x) alone cannot be seen without target labels."
 

@@ -6,6 +6,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from ..core import fused
 from ..core.audit import Audit
 from ..core.inputs import both_columns, normalised_logs
 from ..core.numerics import (
@@ -17,7 +18,7 @@ from ..core.numerics import (
     working_device,
 )
 from ..core.rows import DENSE_CLASSES, TOP_SCORES, Rows, RowSample
-from ..core.storage import State
+from ..core.storage import State, moved
 from ..core.sums import Sums
 from ..estimators.base import COVARIANCE_CLASSES, Estimator, KeptRows
 
@@ -164,6 +165,11 @@ class Collector:
             counts.index_add_(0, labels, torch.ones_like(labels))
         if side == "target":
             self._num_target += len(table) if mask is None else mask.sum()
+        only_soft_sums = plan.rows == "none" and not plan.hard and plan.inputs == "logits"
+        if only_soft_sums and fused.applies(table):
+            return audit.scores(
+                table, mask, fused.add_logits(self.sums["soft"], table, labels, mask)
+            )
         size, probes = piece_rows(table.shape[1], self.working_device), []
         for start in range(0, len(table), size):
             piece = slice(start, start + size)
@@ -273,9 +279,9 @@ class Collector:
             self.sums[kind].merge(Sums(**sums))
         for side, (rows, marks) in state["audits"].items():
             self._audits[side].merge(rows, marks)
-        for side, (*parts, seen) in state["samples"].items():
-            values, classes, labels, keys = (p if p is None else p.to(device) for p in parts)
-            rows = Rows(values, self.plan.num_classes, classes, labels)
+        for side, (*parts, keys, seen) in state["samples"].items():
+            values, classes, labels = moved(parts, device)
+            rows, keys = Rows(values, self.plan.num_classes, classes, labels), keys.to(device)
             self._sample(side, rows).add_keyed(rows, keys, seen)
 
 

@@ -90,7 +90,7 @@ class DomainClassifier(_Matching):
     def fit(self, evidence: Evidence) -> Fit:
         features, *sides = self._rivals(evidence)
         folds = [_folds(side, self.folds, evidence.seed) for side in sides]
-        model = Discriminator(*sides, ridge=20 * len(evidence.known) / min(map(len, sides)))
+        model = Discriminator(sides[0], sides[1], 20 * len(evidence.known) / min(map(len, sides)))
         factors = [side.plain.new_ones(len(side)) for side in sides]
         for fold in range(self.folds):
             others = [(member != fold).double() for member in folds]

@@ -5,6 +5,7 @@ mean of h in class y. The calibration predicts M smoothly, and the validation la
 without bias. The two are blended by how clearly the labels contradict the prediction.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -65,7 +66,9 @@ class PosteriorEquations:
         misfit = mix * (self.source.column_sums(weights / self.source.marginal(mix)) - 1)
         surprise = (misfit**2 / (squares.diagonal(predicted.validation) + 1e-12))[known].mean()
         trust = (1 - 1 / surprise).clamp(min=0)  # James and Stein's share for the measurement
-        matrix, validation, target = (a.lerp(b, trust) for a, b in zip(predicted, measured))
+        matrix, validation, target = (
+            a.lerp(b, trust) for a, b in zip(predicted, measured, strict=True)
+        )
 
         share, fitted = unlabelled / rows, torch.zeros_like(validation)
         if lean_on_calibration:
@@ -85,21 +88,18 @@ class PosteriorEquations:
     def _predicted(self, mix: Tensor, shares: tuple[Tensor, Tensor]) -> ClassMeans:
         """From all rows of both sides, each counting for a class by its probability of being it."""
         pooled = len(self.target) * mix + self.counts
-        sides = [
-            (side, side.marginal(mix), side.marginal(pooled)) for side in (self.source, self.target)
-        ]
+        sides = [(s, s.marginal(mix), s.marginal(pooled)) for s in (self.source, self.target)]
+
+        def total(term: Callable[[Likelihood, Tensor, Tensor], Tensor]) -> Tensor:
+            return term(*sides[0]) + term(*sides[1])
+
+        def second_moment(share: Tensor) -> Tensor:
+            return total(lambda s, own, both: s.gram((s.marginal(share) / both).sqrt() / own))
+
         # p(x|y) is L[x, y] / marginal(pooled), over its sum.
-        sizes = sum(side.column_sums(1 / overall) for side, _, overall in sides)
-        assert isinstance(sizes, Tensor)
-        sizes = sizes.clamp(min=1e-100)
-        first = sum(side.gram(own.rsqrt() * overall.rsqrt()) for side, own, overall in sides)
-        second = [
-            sum(
-                side.gram((side.marginal(s / sizes) / overall).sqrt() / own)
-                for side, own, overall in sides
-            )
-            for s in shares
-        ]
+        sizes = total(lambda s, _, both: s.column_sums(1 / both)).clamp(min=1e-100)
+        first = total(lambda s, own, both: s.gram(own.rsqrt() * both.rsqrt()))
+        second = [second_moment(share / sizes) for share in shares]
         return _class_means(squares.scaled(mix, first, 1 / sizes), second, mix, shares)
 
     def _measured(self, mix: Tensor, shares: tuple[Tensor, Tensor]) -> ClassMeans:

@@ -18,6 +18,7 @@ from .base import Evidence, Noise, Posterior
 
 CONCENTRATIONS = (0.05, 0.15, 0.4, 1.0, 3.0, 10.0, 40.0, 1e4)  # from sparse mixes to no shift
 FREE_CLASSES, SEARCH_CONCENTRATION = 2, 10.0
+FREE_PRECISION = 4.0  # a free share that the data cannot fix stays where it was
 SWEEPS, SCREENING_SWEEPS, FINALISTS = 10, 3, 8
 
 
@@ -95,8 +96,9 @@ def _freed(
         rest, chosen = base * ~free / (base * ~free).sum(), free.nonzero()[:, 0]
         steps = torch.nn.functional.one_hot(chosen, len(seen)) - rest
         weighed = squares.times(precision, steps.mT).mT
-        spread = squares.inverse(weighed @ steps.mT)
-        shares = (spread @ weighed @ (seen - rest)).clamp(0.5 / rows, 0.99)
+        spread = squares.inverse(squares.plus_diagonal(weighed @ steps.mT, FREE_PRECISION))
+        shares = spread @ (weighed @ (seen - rest) + FREE_PRECISION * base[chosen])
+        shares = shares.clamp(0.5 / rows, 0.99)
         centre = (rest * (1 - shares.sum()).clamp(min=0.01)).index_copy(0, chosen, shares)
         centre = centre / centre.sum()
         variance = (spread.diagonal() - own[chosen]).clamp(min=0)

@@ -80,6 +80,6 @@ def test_safe_weights_stay_near_one_without_a_shift_and_follow_a_real_one():
     problem = shifted([0.02] * 50, 300, 3000)
     found = ls.estimate(*problem.arrays, "bbse", train_prior=[0.02] * 50)
     assert (found.safe_weights - 1).abs().max() < 0.15 < 0.5 < (found.weights - 1).abs().max()
-    found = ls.estimate(*shifted([0.51] + [0.01] * 49, 300, 3000).arrays, "bbse")
+    found = ls.estimate(*shifted([0.51] + [0.01] * 49, 300, 3000, separation=3).arrays, "bbse")
     assert found.safe_weights[0] == pytest.approx(25.5, rel=0.3)
     assert found.safe_weights @ found.source_prior == pytest.approx(1)

@@ -6,6 +6,7 @@ import torch
 from scipy.special import softmax
 
 import labelshift_torch as ls
+from labelshift_torch.core import fused
 from labelshift_torch.core.rows import Rows, RowSample
 
 from ..synthetic import METHODS, shifted
@@ -162,6 +163,31 @@ def test_updates_never_wait_for_the_device(method, classes):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert statistics.source_count == statistics.target_count == 104_800
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_fused_kernel_equals_plain_torch(dtype):
+    generator = torch.Generator("cuda").manual_seed(0)
+    logits = (3 * torch.randn(140_001, 1003, generator=generator, device="cuda")).to(dtype)[
+        :, :1000
+    ]
+    labels = torch.randint(1000, (len(logits),), generator=generator, device="cuda")
+    mask = labels % 7 > 0
+    logits[~mask] = torch.nan
+    assert fused.applies(logits)
+    whole, pieces = ls.ShiftStatistics(1000), ls.ShiftStatistics(1000)
+    for statistics, size in ((whole, len(logits)), (pieces, 50_000)):
+        for scores, classes, counted in zip(
+            *(x.split(size) for x in (logits, labels, mask)), strict=True
+        ):
+            statistics.update_source(scores, classes, counted)
+            statistics.update_target(scores, counted)
+    found, expected = (vars(s.source_evidence(None).soft) for s in (whole, pieces))
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0, equal_nan=True)
+    whole.update_target(logits)
+    with pytest.raises(ValueError, match=f"row {len(logits) + (~mask).nonzero()[0].item()} of"):
+        whole.estimate()
 
 
 @pytest.mark.cuda

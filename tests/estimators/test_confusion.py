@@ -45,7 +45,7 @@ def test_rlls_agrees_with_quapy(alpha, mix):
     aggregative = pytest.importorskip("quapy.method.aggregative")
     from quapy.classification.methods import MockClassifierFromPosteriors
 
-    problem = shifted(mix, 400, separation=1.5, distort=lambda z: z + [1, 0, 0, -1])
+    problem = shifted(mix, 400, separation=1.5, distort=lambda z: z + np.array([1, 0, 0, -1]))
     classifier = MockClassifierFromPosteriors().fit(None, np.arange(4))
     peer = aggregative.RLLS(classifier, fit_classifier=False, val_split=None, alpha=alpha)
     expected = peer.fit(softmax(problem.val, 1), problem.labels).predict(softmax(problem.target, 1))
