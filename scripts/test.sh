@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Sets up .venv, then lints, checks types and runs the tests. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh" test
+ruff check .
+ruff format --check .
+mypy
+OMP_NUM_THREADS=1 python -m pytest --quiet --numprocesses auto --maxprocesses 4 "$@"
