@@ -68,20 +68,18 @@ def _test(
     residual, remix = _regress(means, doubt, (centred.mT * weights) @ centred)
     source_r, target_r, mean_r = (x @ residual for x in (both[:n] - fitted, centred, means))
 
+    # Each class counts with the larger of two estimates of its share: either may be too low.
     mix = mix.maximum((mix + gap[:classes] @ remix).abs())
     weights = leverage * (mix**2 / counts).sum() + (1 / distinct + unevenness) / len(centred)
     in_target, own = _covariance(target_r, weights, (distinct - 1) / len(centred))
-    # A class's only row has no residual left, so it tells nothing of the noise.
-    spare = (mix**2 * (counts - 1) / counts**3 + 1e-30)[labels]
-    in_source, lent = _covariance(
-        source_r * (counts / (counts - 1).clamp(min=1)).sqrt()[labels, None], spare, 1 - classes / n
-    )
+    in_source, lent = _source_covariance(source_r, labels, counts, mix)
     lent = min(lent, max(own, 3 * g.shape[1]))  # only the target shows its own rare, far rows
     freedom = own + lent
     covariance = weights.sum() * in_target.lerp(in_source, lent / max(freedom, 1))
     covariance += (mean_r.mT * doubt) @ mean_r
     miss = gap @ residual
     if not known.all():
+        # The rows of classes that validation lacks may pull the mean their way, up to a point.
         allowed = UNLUCKY_ROWS * int((~known).sum()) / n
         stray = unseen[n:] @ (target_r + miss) / max(len(centred), unseen[n:].sum() / allowed)
         covariance += 2 * stray.outer(stray)
@@ -118,6 +116,15 @@ def _covariance(rows: Tensor, weights: Tensor, independent: float) -> tuple[Tens
     """The weighted mean of r rᵀ, and its degrees of freedom if only a share of rows counts."""
     weights = weights / weights.sum()
     return (rows.mT * weights) @ rows, independent / float(weights @ weights)
+
+
+def _source_covariance(
+    residuals: Tensor, labels: Tensor, counts: Tensor, mix: Tensor
+) -> tuple[Tensor, float]:
+    """Each class spends one degree of freedom on its mean, so an only row tells nothing."""
+    unbiased = residuals * (counts / (counts - 1).clamp(min=1)).sqrt()[labels, None]
+    weights = (mix**2 * (counts - 1) / counts**3 + 1e-30)[labels]
+    return _covariance(unbiased, weights, 1 - len(counts) / len(labels))
 
 
 def _chi_square(miss: Tensor, covariance: Tensor, freedom: float) -> tuple[float, float, float]:

@@ -4,15 +4,7 @@ import torch
 from torch import Tensor
 
 from ..core.rows import Rows
-from .features import (
-    class_sums,
-    confidence,
-    distinct_target_rows,
-    mean_output,
-    pooled,
-    squashed,
-    whitener,
-)
+from . import features
 from .samples import halves, random_order
 
 SKETCH_WIDTH = 128
@@ -25,12 +17,12 @@ def two_sample_test(source: Rows, target: Rows, seed: int) -> tuple[float, float
     if source.num_classes > SKETCH_WIDTH:
         # A sketch blurs small changes to many classes, so half of the rows point them out first.
         (before, source), (after, target) = halves(source, seed), halves(target, seed + 1)
-        old, new = mean_output(before), mean_output(after)
+        old, new = features.mean_output(before), features.mean_output(after)
         suspected = ((new - old) / (new + old + 2 / (len(before) + 1))).float()
-    rows, n, m = pooled(source, target), len(source), len(target)
+    rows, n, m = features.pooled(source, target), len(source), len(target)
     probs = rows.values.exp()
     outputs = _standardised(probs if suspected is None else _sketch(rows, probs, suspected, seed))
-    sureness = squashed(confidence(rows, probs)).float()
+    sureness = features.squashed(features.confidence(rows, probs)).float()
     sureness -= sureness.mean(0)
     sums = _permuted_sums(torch.cat([outputs, sureness], 1), n, seed + 2)
     by_class, by_confidence = sums.split([outputs.shape[1], sureness.shape[1]])
@@ -42,7 +34,7 @@ def two_sample_test(source: Rows, target: Rows, seed: int) -> tuple[float, float
         ]
     ).double()
     statistics = statistics.clamp(min=1e-6 * min(n, m))  # below this lies only rounding
-    statistics[:, 0] *= (1 / n + 1 / m) / (1 / n + 1 / distinct_target_rows(rows, n))
+    statistics[:, 0] *= (1 / n + 1 / m) / (1 / n + 1 / features.distinct_target_rows(rows, n))
     as_large = n + m - torch.searchsorted(statistics.sort().values, statistics * TIE)
     rarity = as_large.double().reciprocal().sum(0)
     p_value = (rarity >= rarity[0] * (1 - 1e-12)).double().mean()
@@ -55,8 +47,8 @@ def _sketch(rows: Rows, probs: Tensor, suspected: Tensor, seed: int) -> Tensor:
     """Sums of the probabilities with random signs, and one along the `suspected` change."""
     order = random_order(rows.num_classes, seed, probs.device)
     signs = 1 - order // SKETCH_WIDTH % 2 * 2
-    scale = signs / (mean_output(rows) + 1 / len(rows)).sqrt()
-    sums = class_sums(rows, probs, order % SKETCH_WIDTH, scale, SKETCH_WIDTH)
+    scale = signs / (features.mean_output(rows) + 1 / len(rows)).sqrt()
+    sums = features.class_sums(rows, probs, order % SKETCH_WIDTH, scale, SKETCH_WIDTH)
     along = rows.times(probs, suspected) * (rows.num_classes / SKETCH_WIDTH) ** 0.5
     return torch.cat([sums, along[:, None]], 1)
 
@@ -68,19 +60,19 @@ def _standardised(probs: Tensor) -> Tensor:
     return centred.div_((variances + 0.01 * variances.mean() + 1e-12).sqrt())
 
 
-def _permuted_sums(features: Tensor, num_source: int, seed: int) -> Tensor:
+def _permuted_sums(columns: Tensor, num_source: int, seed: int) -> Tensor:
     """[F, N]: column j sums the rows that count as source after j turns of one random cycle.
 
     The N turns form a group, so the test is exact, and their sums are one circular correlation.
     Column 0 is the true split.
     """
-    total = len(features)
-    order = random_order(total, seed, features.device)
-    spectrum = torch.fft.rfft(features[order].mT.contiguous())
-    mask = (order < num_source).to(features.dtype) - num_source / total
+    total = len(columns)
+    order = random_order(total, seed, columns.device)
+    spectrum = torch.fft.rfft(columns[order].mT.contiguous())
+    mask = (order < num_source).to(columns.dtype) - num_source / total
     return torch.fft.irfft(spectrum.mul_(torch.fft.rfft(mask).conj()), total)
 
 
-def _mahalanobis(sums: Tensor, features: Tensor) -> Tensor:
-    covariance = (features.mT @ features).double() / len(features)
-    return (whitener(covariance, 0.02).mT.float() @ sums).square_().sum(0)
+def _mahalanobis(sums: Tensor, columns: Tensor) -> Tensor:
+    covariance = (columns.mT @ columns).double() / len(columns)
+    return (features.whitener(covariance, 0.02).mT.float() @ sums).square_().sum(0)

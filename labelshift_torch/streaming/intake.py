@@ -9,7 +9,8 @@ from ..core.audit import LOWEST, NOT_FINITE, NOT_PROBABILITY, Audit
 from ..core.inputs import Array, as_table
 from ..core.numerics import at_least_float32
 
-ROWS_TO_JUDGE = 8  # fewer rows of logits can look like probabilities by chance
+# Fewer logits than these can look like probabilities by chance, above all with one score a row.
+ROWS_TO_JUDGE, SCORES_TO_JUDGE = 8, 256
 
 
 def as_batch(values: Array, num_classes: int, device: torch.device | None) -> Tensor:
@@ -23,14 +24,19 @@ def as_batch(values: Array, num_classes: int, device: torch.device | None) -> Te
     return table
 
 
-def raise_faults_once(audit: Audit) -> None:
+def inspect(audit: Audit, table: Tensor, name: str) -> None:
+    """Note the faults of `table`, and raise them at once where that costs no waiting."""
+    audit.scores(table)
+    if audit.rows < (SCORES_TO_JUDGE if table.shape[1] == 1 else ROWS_TO_JUDGE):
+        audit.marks[LOWEST].fill_(math.inf)
+    if table.is_cpu:
+        raise_faults_once(audit, name)
+
+
+def raise_faults_once(audit: Audit, name: str) -> None:
     """Raise the first fault since the last call, so that the stream can go on afterwards."""
-    judged = Audit(audit.inputs, audit.marks.device)
-    judged.merge(audit.rows, audit.marks)
-    if audit.rows < ROWS_TO_JUDGE:
-        judged.marks[LOWEST] = math.inf
     try:
-        judged.raise_faults("the stream")
+        audit.raise_faults(name)
     except ValueError:
         audit.marks[[NOT_FINITE, NOT_PROBABILITY]] = math.inf
         raise

@@ -17,7 +17,7 @@ from ..estimation.result import Estimate
 from .adaptive import FilterBank
 from .alarm import Alarm
 from .fixed import Decay, Descent, MomentMatcher, Window
-from .intake import as_batch, raise_faults_once
+from .intake import as_batch, inspect, raise_faults_once
 from .motions import chain_on
 from .reader import Reader
 
@@ -134,15 +134,12 @@ class PriorTracker:
         A bad row raises ValueError: on the CPU at once, and the batch is left out. On an
         accelerator, for which this never waits, the row is left out and the next read raises.
         """
-        device = self._source_prior.device
-        table = as_batch(logits, self.num_classes, device)
+        table = as_batch(logits, self.num_classes, self._source_prior.device)
         if not len(table):
             return
         chunks = table.split(max(1, min(CHUNK_ROWS, CHUNK_VALUES // self.num_classes)))
         for chunk in chunks:
-            self._audit.scores(chunk)
-        if device.type == "cpu":
-            raise_faults_once(self._audit)
+            inspect(self._audit, chunk, "the stream")
         self._mix = None
         for chunk in chunks:
             log_probs = self._reader.log_probs(chunk)
@@ -164,7 +161,7 @@ class PriorTracker:
 
     def _raise_late_faults(self) -> None:
         if self._source_prior.device.type != "cpu":
-            raise_faults_once(self._audit)
+            raise_faults_once(self._audit, "the stream")
 
     @property
     def num_classes(self) -> int:
@@ -181,7 +178,7 @@ class PriorTracker:
     @property
     @plain_torch()
     def target_prior(self) -> Tensor:
-        """[K]: the mix that the next rows are expected to have."""
+        """[K]: the stream's class mix now."""
         self._raise_late_faults()
         return as_result(self._current_mix(), self.device).clone()
 
@@ -203,17 +200,21 @@ class PriorTracker:
 
     @plain_torch()
     def correct(self, logits: Array) -> Tensor:
-        """Calibrated log-probabilities [n, K] under the current mix. A NaN row stays NaN."""
+        """Calibrated log-probabilities [n, K] under the current mix.
+
+        A bad row raises ValueError on the CPU, and gives a row of NaN on an accelerator.
+        """
         table = as_batch(logits, self.num_classes, self._source_prior.device)
         device = logits.device if isinstance(logits, Tensor) else self.device
         if not len(table):
             return as_result(table.new_empty(0, self.num_classes), device)
+        if table.is_cpu:
+            inspect(Audit(self.inputs, table.device), table, "logits")
         log_probs = self._reader.log_probs(table)
         prior = self._current_mix().clamp(min=1e-3 / self.num_classes)  # rule no class out
-        corrected = (self._reader.calibration.log_likelihood(log_probs) + prior.log()).log_softmax(
-            1
-        )
-        return as_result(corrected.where(log_probs[:, :1].isfinite(), torch.nan), device)
+        corrected = self._reader.calibration.log_likelihood(log_probs) + prior.log()
+        corrected = corrected.where(log_probs[:, :1].isfinite(), torch.nan)
+        return as_result(corrected.log_softmax(1), device)
 
     def state_dict(self) -> State:
         """CPU tensors and builtins, from which `from_state_dict` resumes exactly."""

@@ -94,7 +94,8 @@ def test_a_bad_row_is_named_and_the_stream_goes_on_without_its_batch(bad):
     broken[7, 2] = bad
     with pytest.raises(ValueError, match="row 107 of the stream holds NaN or infinity"):
         tracker.update(broken)
-    assert tracker.correct(broken).isnan().any(1).nonzero().tolist() == [[7]]
+    with pytest.raises(ValueError, match="row 7 of logits"):
+        tracker.correct(broken)
     tracker.update(stream)
     clean.update(stream)
     assert torch.equal(tracker.target_prior, clean.target_prior)
@@ -112,12 +113,18 @@ def test_inputs_are_never_guessed():
         tracker.update(stream.softmax(1))
     tracker.update(stream)
     assert tracker.rows_seen == 100
+    with pytest.raises(ValueError, match='inputs="probabilities"'):
+        tracker.correct(stream.softmax(1))
 
 
-def test_one_row_of_logits_may_look_like_probabilities():
+def test_a_few_logits_may_look_like_probabilities():
     tracker = ls.PriorTracker(*World(2).rows(100))
     tracker.update([[0.3, 0.7]])
     assert tracker.rows_seen == 1
+    tracker = ls.PriorTracker(*World(2).rows(100))
+    tracker.update(torch.linspace(0, 1, 20))
+    with pytest.raises(ValueError, match='inputs="probabilities"'):
+        tracker.update(torch.linspace(0, 1, 300))
 
 
 @pytest.mark.parametrize(

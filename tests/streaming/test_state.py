@@ -130,7 +130,7 @@ def test_a_gpu_gives_the_cpus_answer_without_synchronising(mode, classes):
 @pytest.mark.parametrize("mode", MODES)
 def test_on_a_gpu_a_bad_row_is_left_out_and_named_by_the_next_read(mode):
     world = World()
-    tracker = ls.PriorTracker(*world.rows(2000), mode=mode, memory=None).to("cuda")
+    tracker = ls.PriorTracker(*world.rows(2000), mode=mode).to("cuda")
     stream = world.logits(5000, [0.7, 0.1, 0.1, 0.1]).cuda()
     stream[4990] = torch.nan
     for batch in stream.split(100):
@@ -138,3 +138,4 @@ def test_on_a_gpu_a_bad_row_is_left_out_and_named_by_the_next_read(mode):
     with pytest.raises(ValueError, match="row 4990 of the stream"):
         _ = tracker.target_prior
     assert abs(tracker.target_prior[0] - 0.7) < 0.06
+    assert tracker.correct(stream).isnan().any(1).nonzero().tolist() == [[4990]]
