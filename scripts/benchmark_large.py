@@ -58,8 +58,8 @@ def run(name: str, classes: int, rows: int, target_rows: int) -> str:
     mix = truth.bincount(minlength=classes) / target_rows
     errors = [(q - mix).abs().sum() / 2 for q in (found.target_prior, predicted / target_rows)]
     return (
-        f"{name:12} error {errors[0]:.4f} (mean prediction {errors[1]:.4f})  collect {seconds:6.1f} s"
-        f"  solve {solving:6.1f} s  memory {peak:.2f} GB"
+        f"{name:12} error {errors[0]:.4f} (mean prediction {errors[1]:.4f})"
+        f"  collect {seconds:6.1f} s  solve {solving:6.1f} s  memory {peak:.2f} GB"
         + ("" if found.converged else "  not converged")
     )
 

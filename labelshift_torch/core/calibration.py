@@ -59,7 +59,7 @@ def fit_rows(
 def fit_parameters(
     rows: Rows, kind: str, train_prior: Tensor | None, applied_weights: Tensor | None = None
 ) -> FittedCalibration:
-    """max Σ_i log p(label_i | row i) + log prior, where p(k | row) ∝ (rows of class k) L[row, k]."""
+    """max Σ_i log p(label_i | row i) + log prior, with p(k | row) ∝ (rows of class k) L[row, k]."""
     check_choice(kind, "calibration", KINDS)
     family, counts = Family.of(rows, kind), rows.label_counts()
     mix = counts / len(rows)

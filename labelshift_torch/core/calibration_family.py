@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """Parameters are [shared | K biases | D × K of the classes' own], and log L is linear in them."""
+    """log L is linear in the parameters: [shared | K biases | D × K of the classes' own]."""
 
     kind: str
     num_classes: int

@@ -52,7 +52,7 @@ class Mixture:
     def _newton_goal(
         self, mix: Tensor, marginal: Tensor, start: Tensor, live: Tensor, free: Tensor | None
     ) -> tuple[Tensor, float]:
-        """The optimum of the quadratic model at `mix`, and the gain for each row that it promises."""
+        """The optimum of the quadratic model at `mix`, and the gain a row that it promises."""
         inverse_mix = 1 / mix.clamp(min=1e-100)
         slope = self.likelihood.column_sums(self.row_weights / marginal) + self.counts * inverse_mix
         curvature = self.likelihood.gram(self.row_weights**0.5 / marginal)

@@ -87,7 +87,7 @@ class Rows:
         return level.scatter(1, self.classes.long(), table[:, :-1])
 
     def spread(self, vector: Tensor) -> Tensor:
-        """`vector` [K] laid out like a table; the last column sums the classes that it stands for."""
+        """`vector` [K] laid out like a table; the last column sums all unlisted classes."""
         if self.classes is None:
             return vector
         listed = vector.index_select(0, self._flat_classes).view(self.classes.shape)

@@ -32,7 +32,7 @@ def solve_simplex(
 
     Shapes are [B, K, K], [B, K] and [B, K]. A `prior` of zeros drops the sum constraint, and `free`
     guesses which weights are positive. Block principal pivoting (Júdice and Pires 1994) solves
-    almost all problems in a few factorisations; an interior-point path leads it out where it cycles.
+    almost all problems in a few factorisations; an interior-point path takes over if it cycles.
     """
     trace = gram.diagonal(dim1=1, dim2=2).sum(1, keepdim=True).clamp(min=TINY)
     gram, linear = gram / trace[..., None], linear / trace

@@ -106,13 +106,13 @@ def _explained(summary: Summary) -> str:
         return UNTESTED
     if test.p_value < TEST_LEVEL and test.distance > SERIOUS_DISTANCE:
         return (
-            f"No ({_p(test)}): the inputs changed too, or a new class appeared. Do not rely on these "
-            "weights; label some target rows."
+            f"No ({_p(test)}): the inputs changed too, or a new class appeared. Do not rely on "
+            "these weights; label some target rows."
         )
     if test.p_value < TEST_LEVEL:
         return (
-            f"Not quite ({_p(test)}): the inputs changed a little too, or a new class appeared. The "
-            "weights may be off by more than their intervals."
+            f"Not quite ({_p(test)}): the inputs changed a little too, or a new class appeared. "
+            "The weights may be off by more than their intervals."
         )
     return f"It can ({_p(test)}). A change in p(y|x) alone cannot be seen without target labels."
 

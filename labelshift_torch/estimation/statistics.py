@@ -67,7 +67,7 @@ class ShiftStatistics:
         return self.plan.num_classes
 
     def update_source(self, scores: Array, labels: Array, mask: Array | None = None) -> None:
-        """Add held-out source rows with their class indices [n]. `mask` [n] marks rows that count."""
+        """Add held-out source rows and their class indices [n]. `mask` [n] marks what counts."""
         self._update("source", scores, labels, mask)
 
     def update_target(

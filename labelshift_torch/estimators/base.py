@@ -66,7 +66,7 @@ class Noise:
     """A normal approximation to an estimate of the target rows' own mix of the known classes.
 
     `centre` sums to 1 but may be negative. Each covariance is [k, k], or for very many classes only
-    its diagonal [k]. Neither counts the chance by which the rows' mix differs from the population's.
+    its diagonal [k]. Neither counts how the rows' mix differs by chance from the population's.
     """
 
     centre: Tensor

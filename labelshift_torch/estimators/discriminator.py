@@ -41,7 +41,7 @@ class Discriminator:
 
 
 def _second_moment(features: Features) -> Tensor:
-    """E[φ φᵀ] with a constant feature; for cut rows of probabilities, diag(E φ), which bounds it."""
+    """E[φ φᵀ] with a constant feature; for cut rows of probabilities, its bound diag(E φ)."""
     ones = features.plain.new_ones(len(features))
     if features.rows.top is not None:
         return features.column_sums(ones) / len(features)

@@ -30,7 +30,7 @@ class Moments:
         return (self.class_means * self.evidence.known_prior[:, None]).mT
 
     def class_variances(self) -> Tensor:
-        """Var(p_i | y) [k, K]. A class with few rows borrows from the rest: one row has no spread."""
+        """Var(p_i | y) [k, K]. A small class borrows from the rest: one row has no spread."""
         known = self.evidence.known
         counts = self.evidence.counts[known, None]
         scatter = (self.sums.second[known] - counts * self.class_means**2).clamp_(min=0)

@@ -2,7 +2,7 @@
 
 Each hypothesis says that the target's shares are gamma variables around a centre (the source mix or
 the uniform one, with up to two classes set free) that sum to 1, and says how far they spread.
-Expectation propagation (Minka 2001) gives each one's posterior and evidence, and these are averaged.
+Expectation propagation (Minka 2001) gives each one's posterior and evidence, for averaging them.
 """
 
 import math

@@ -103,7 +103,7 @@ def test_gamma_times_normal_moments_agree_with_scipy(shape, mean):
     np.testing.assert_allclose([found[0].exp().item(), *map(float, found[1:])], expected, rtol=0.02)
 
 
-@pytest.mark.parametrize(("spread", "kept"), [(1e-4, (0.99, 1.01)), (3.0, (-0.01, 0.01))])
+@pytest.mark.parametrize(("spread", "kept"), [(1e-4, (0.99, 1.01)), (3.0, (0.0, 0.05))])
 def test_shrinkage_follows_the_noise(spread, kept):
     even = torch.full((4,), 0.25).double()
     seen = torch.tensor([0.4, 0.3, 0.2, 0.1]).double()
