@@ -1,14 +1,17 @@
 """What the callback adds to training and validation, as ratios within one run.
 
-    python scripts/benchmark_callback.py [--device cuda]
+    python scripts/benchmark_callback.py [--device cuda] [--large METHOD]
 
 Runs with and without the callback alternate, and the medians are compared. On ResNet-18 the
 callback's share is smaller than the noise between two runs, so there the network's own time is
 clocked inside each run and taken out before the runs are compared.
+
+--large instead validates at 10,000 classes and a million target rows, and prints the peak memory.
 """
 
 import argparse
 import logging
+import resource
 import statistics
 import time
 import warnings
@@ -100,14 +103,17 @@ def new_trainer(device: torch.device, *callbacks: L.Callback) -> L.Trainer:
     )  # fmt: skip
 
 
-def overhead(run: Callable[[bool], tuple[float, float]], repeats: int) -> float:
-    """`run(with_callback)` gives its seconds, and those that are left out of the comparison."""
+def overhead(run: Callable[[bool], tuple[float, float]], repeats: int) -> tuple[float, float]:
+    """The seconds that the callback adds, and those of a run without it.
+
+    `run(with_callback)` gives its seconds, and those that are left out of the comparison.
+    """
     added, plain = [], []
     for _ in range(repeats + 1):
         (base, base_out), (ours, ours_out) = run(False), run(True)
         added.append((ours - ours_out) - (base - base_out))
         plain.append(base)
-    return statistics.median(added[1:]) / statistics.median(plain[1:])
+    return statistics.median(added[1:]), statistics.median(plain[1:])
 
 
 def training(device, network, clocked, train, val) -> Callable[[bool], tuple[float, float]]:
@@ -136,32 +142,69 @@ def validation(device, network, val, target) -> Callable[[bool], tuple[float, fl
     return run
 
 
+class NoisyScores(nn.Module):
+    """Stands for a classifier: logits from class indices, right in about seven rows of ten."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("noise", torch.randn(1000, classes) * 4.4)
+
+    def forward(self, x):
+        logits = self.noise[torch.randint(1000, x.shape, device=x.device)]
+        return logits.scatter_add_(1, x[:, None], logits.new_full((len(x), 1), 4.4**2))
+
+
+def large(device: torch.device, method: str) -> None:
+    classes, rows = 10_000, 1_000_000
+    model, labels = Classifier(NoisyScores(classes), clocked=True), torch.arange(classes).repeat(10)
+    target = torch.multinomial(torch.empty(classes).exponential_(), rows, replacement=True)
+    callback = ls.LabelShiftCallback(list(target.split(250)), method)
+    val = DataLoader(TensorDataset(labels, labels.clone()), 250)
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, now(device)
+    new_trainer(device, callback).validate(model, val, verbose=False)
+    seconds = now(device) - start - model.network_seconds
+    added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20
+    truth = target.bincount(minlength=classes) / rows
+    errors = [
+        (mix.cpu() - truth).abs().sum() / 2
+        for mix in (callback.estimate.target_prior, callback.estimate.source_prior)
+    ]
+    print(f"{method}: {seconds:.0f} s and {added:.2f} GB of host memory beyond the network")
+    print("total variation from the true mix {:.3f}; the source mix has {:.3f}".format(*errors))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", type=torch.device, default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--large", metavar="METHOD")
+    options = parser.parse_args()
+    device = options.device
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
+    if options.large:
+        return large(device, options.large)
     scale, image = (1 if device.type == "cpu" else 20), (3, 32, 32)
     mlp = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, CLASSES))
     resnet = resnet18(num_classes=CLASSES)
-    few, many = Batches(100, 100, *image), Batches(2000 * scale, 128, *image)
+    few, many = Batches(100, 100, *image), Batches(5000 * scale, 128, *image)
     rows = {
-        "Tiny MLP, training step": (
+        "Tiny MLP, 500 steps": (
             training(device, mlp, False, Batches(16_000, 32, 20), Batches(500, 100, 20)), 15, 0.15
         ),
-        "ResNet-18, training epoch": (
+        "ResNet-18, an epoch": (
             training(device, resnet, True, Batches(1024 * scale, 64, *image), few), 3, 0.02
         ),
         "ResNet-18, validation": (validation(device, resnet, many, many), 3, 0.02),
     }  # fmt: skip
     missed = 0
     for name, (run, repeats, bar) in rows.items():
-        added = overhead(run, repeats)
+        seconds, plain = overhead(run, repeats)
+        added = seconds / plain
         missed += added > bar
         print(
-            f"{name:28}{added:+7.1%}  bar {bar:.0%}  {'holds' if added <= bar else 'MISSED'}",
+            f"{name:28}{1000 * seconds:+7.0f} ms on {plain:5.2f} s {added:+7.1%}  "
+            f"bar {bar:.0%}  {'holds' if added <= bar else 'MISSED'}",
             flush=True,
         )
     raise SystemExit(bool(missed))

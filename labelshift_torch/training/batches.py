@@ -51,7 +51,7 @@ def fetch(node: Any, path: Path) -> Any:
 def rebuilt(node: Any, parts: dict[Any, Any]) -> Any:
     """A container of `node`'s type that holds `parts`."""
     if isinstance(node, list | tuple):
-        items = [parts.get(index) for index in range(len(node))]
+        items: list[Any] = [parts.get(index) for index in range(len(node))]
         return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return parts

@@ -46,14 +46,16 @@ def class_counts(labels: Tensor, classes: int, row_weights: Tensor | None = None
 class Census:
     """Class counts of one epoch, from the loader alone; `counts` is None where it cannot tell."""
 
-    def __init__(self, loader: Any, labels_of: LabelsOf, classes: int, batches: float) -> None:
+    def __init__(
+        self, loader: Any, labels_of: LabelsOf, classes: int, batches: float, quick: bool
+    ) -> None:
         self._labels_of, self._classes = labels_of, classes
         self.counts: Tensor | None = None
         self.rows, self.is_exact = 0.0, True
         try:
             if is_indexed(loader):
                 with kept_generators(loader):
-                    self._read_indexed(loader, quick=batches <= 2)
+                    self._read_indexed(loader, quick)
             elif not isinstance(loader, DataLoader | Iterator) and length(loader) is not None:
                 self._read(islice(batches_of(loader), int(batches)), None)
         except Exception:  # batches unlike validation's; the labels at the loss will tell instead
@@ -119,9 +121,7 @@ def _listings(dataset: Any) -> Iterator[Tensor]:
     elif isinstance(dataset, ConcatDataset):
         yield from map(torch.cat, zip(*map(_listings, dataset.datasets), strict=False))
     elif isinstance(dataset, TensorDataset):
-        yield from (
-            part for part in dataset.tensors if part.ndim <= 2 or not part.is_floating_point()
-        )
+        yield from (part for part in dataset.tensors if part.shape[1:].numel() == 1)
     else:
         columns = set(getattr(dataset, "column_names", None) or ())  # Hugging Face
         for name in ("targets", "labels", "label", "y"):

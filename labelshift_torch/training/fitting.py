@@ -101,6 +101,7 @@ class Fitting:
                 lambda batch: reader.labels(reader.prepared(batch)),
                 self._wiring.form.num_classes,
                 self._trainer.num_training_batches,
+                quick=bool(self._trainer.fast_dev_run),
             )
         self.mix.expect(census, self._wiring.ignored)
         return True
@@ -151,6 +152,7 @@ class Fitting:
 
     def end(self) -> None:
         """Steps after the last validation, or weight averaging, leave the calibration stale."""
+        self.note_progress()
         if self._session.model_has_changed():
             survey = self._session.own_survey(with_target=False)
             self._session.conclude(survey, False, fingerprint(self._module), tolerant=True)

@@ -8,6 +8,7 @@ torch call and so is used only where it is needed.
 
 import inspect
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from types import FunctionType
 from typing import Any
 
@@ -58,12 +59,14 @@ def _stand_in(name: str) -> Callable[..., Tensor]:
     return loss
 
 
+_NAMESPACE, _in_place = vars(functional), itemgetter(*_NAMES)
 _ORIGINALS = {name: getattr(functional, name) for name in _NAMES}
+_USUAL = _in_place(_NAMESPACE)
 _STAND_INS = {name: _stand_in(name) for name in _NAMES}
 
 
 class Intercepting:
-    """Within a `with`, `handler` computes the classification losses. May be nested."""
+    """Within a `with`, `handler` computes the classification losses. Instances may be nested."""
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
@@ -72,14 +75,17 @@ class Intercepting:
         self._outer = current.handler
         if self._outer is None:
             keep_compiler_tables_clean()
-            self._functions = {name: getattr(functional, name) for name in _NAMES}
-            vars(functional).update(_STAND_INS)
+            found = _in_place(_NAMESPACE)
+            self._functions = (
+                _ORIGINALS if found == _USUAL else dict(zip(_NAMES, found, strict=True))
+            )
+            _NAMESPACE.update(_STAND_INS)
         current.handler = self._handler
 
     def __exit__(self, *_: object) -> None:
         current.handler = self._outer
         if self._outer is None:
-            vars(functional).update(self._functions)
+            _NAMESPACE.update(self._functions)
 
 
 class Rerouting(TorchFunctionMode):

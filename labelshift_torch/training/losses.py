@@ -18,17 +18,20 @@ class LossCall:
         self.target: Tensor = arguments["target"]
         self.binary = name.startswith("binary")
         self.soft = self.binary or self.target.is_floating_point()
-        self.class_dim = min(1, self.input.ndim - 1)
+        self.class_dim = 1 if self.input.ndim > 1 else 0
         self.ignore_index: int = arguments.get("ignore_index", -100)
         self.reduction: str = arguments.get("reduction", "mean")
-        # torch's deprecated spelling of `reduction`, which wins where it is given.
-        average, reduce = arguments.pop("size_average", None), arguments.pop("reduce", None)
+        if "size_average" in arguments or "reduce" in arguments:
+            self._take_deprecated_reduction()
+
+    def _take_deprecated_reduction(self) -> None:
+        average, reduce = (self.arguments.pop(name, None) for name in ("size_average", "reduce"))
         if average is not None or reduce is not None:
             self.reduction = "none" if reduce is False else "sum" if average is False else "mean"
-            arguments["reduction"] = self.reduction
+            self.arguments["reduction"] = self.reduction
 
     def run(self, **changes: Any) -> Tensor:
-        return self.function(**{**self.arguments, **changes})
+        return self.function(**(self.arguments | changes))
 
 
 def row_weights(labels: Tensor, weights: Tensor) -> Tensor:
@@ -42,15 +45,13 @@ def importance_weighted(call: LossCall, weights: Tensor) -> Tensor:
     A soft label is a mixture of hard ones, each with its own weight.
     """
     dtype = call.input.dtype
-    if dtype.itemsize < 4:  # sums overflow in float16, and weights lose digits in bfloat16
-        call.input = call.arguments["input"] = call.input.float()
-    if weights.dtype != call.input.dtype:
-        weights = weights.to(call.input.dtype)
     weigh = _binary if call.binary else _soft if call.soft else _hard
-    loss = weigh(call, weights)
-    if dtype.itemsize < 4 and not torch.is_autocast_enabled(loss.device.type):
-        return loss.to(dtype)
-    return loss
+    if dtype.itemsize >= 4:
+        return weigh(call, weights if weights.dtype == dtype else weights.to(dtype))
+    # Sums overflow in float16, and weights lose digits in bfloat16.
+    call.input = call.arguments["input"] = call.input.float()
+    loss = weigh(call, weights.float())
+    return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(dtype)
 
 
 def _own_weight(call: LossCall) -> Tensor | None:
@@ -60,17 +61,18 @@ def _own_weight(call: LossCall) -> Tensor | None:
 
 def _hard(call: LossCall, weights: Tensor) -> Tensor:
     own = _own_weight(call)
+    if call.reduction == "mean":  # dividing the weights, not the loss, spares the backward pass
+        target = call.target if call.target.dtype == torch.int64 else call.target.long()
+        counted = target.ne(call.ignore_index)
+        total = (
+            counted.count_nonzero() if own is None else (row_weights(target, own) * counted).sum()
+        )
+        weights = weights.div(total)
     if call.arguments.get("label_smoothing"):
         # `weight=` would scale the smoothed part by the other classes' weights, not by β[y].
         losses = call.run(weight=own, reduction="none")
-        total = (losses * row_weights(call.target, weights)).sum()
-    else:
-        total = call.run(weight=weights if own is None else weights * own, reduction="sum")
-    if call.reduction == "sum":
-        return total
-    target = call.target if call.target.dtype == torch.int64 else call.target.long()
-    counted = target != call.ignore_index
-    return total / (counted if own is None else row_weights(target, own) * counted).sum()
+        return (losses * row_weights(call.target, weights).nan_to_num(0, 0)).sum()
+    return call.run(weight=weights if own is None else weights * own, reduction="sum")
 
 
 def _soft(call: LossCall, weights: Tensor) -> Tensor:

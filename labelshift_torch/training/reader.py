@@ -110,7 +110,8 @@ class Reader:
     def watch(self, batch: Any, step: Callable[[], Any]) -> tuple[Any, ScoredRows]:
         """Run Lightning's `step`, and take the batch's logits from it."""
         assert self.wiring is not None
-        before, outputs = copied(batch, clone=False), []
+        before = copied(batch, clone=False)
+        outputs: list[Any] = []
         if self.wiring.site is None:
             output = step()
         else:

@@ -21,6 +21,14 @@ def for_the_loss(weights: Tensor, trainer: Any) -> Tensor:
     return weights.to(torch.float64 if double else torch.float32).to(module.device, copy=True)
 
 
+def _in_eager_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with eager():
+            return function(*args, **kwargs)
+
+    return run
+
+
 class StepWeighting:
     """Audits the first step of each epoch; the others only swap the loss functions and count."""
 
@@ -29,6 +37,7 @@ class StepWeighting:
     ) -> None:
         self._trainer, self.weigher, self._find_labels = trainer, weigher, find_labels
         self._automatic = trainer.lightning_module.automatic_optimization
+        self._intercepting, self._recomputing = Intercepting(weigher), Intercepting(weigher)
         self._audit: Audit | None = None
         self._audited_counts: set[int] = set()
         self._always_audit = False
@@ -48,11 +57,11 @@ class StepWeighting:
         if self.audit_next or self._always_audit:
             self._audit = audit = Audit(self._find_labels(args[0]) if args else [])
             weigher.accepts, weigher.on_loss = audit.accepts, audit.add
-            with eager(), Intercepting(weigher), audit.provenance:
+            with eager(), self._intercepting, audit.provenance:
                 output = step(*args, **kwargs)
         else:
             self._audit = weigher.accepts = weigher.on_loss = None
-            with Intercepting(weigher), self._rerouting:
+            with self._intercepting, self._rerouting:
                 output = step(*args, **kwargs)
         if not self._automatic and (
             self._went_backward or self._trainer.global_step != optimizer_steps
@@ -64,8 +73,8 @@ class StepWeighting:
         self._went_backward = True
         if self._audit is not None:
             self._audit.check(loss, self.weigher.by_hand, self.weigher.excused)
-        # Checkpointed code runs again here, and must compute the loss that it did before.
-        with Intercepting(self.weigher), nullcontext() if self._audit is None else eager():
+            backward = _in_eager_mode(backward)
+        with self._recomputing:  # checkpointed code runs again, and must get the same loss
             result = backward(loss, *args, **kw)
         if self._automatic:
             self._verify()  # before the optimizer uses the gradients
@@ -76,7 +85,7 @@ class StepWeighting:
         if not (weigher.count if audit is None else audit.reached):
             if weigher.excused:
                 return
-            raise RuntimeError(NOTHING_WEIGHTED.format(classes=len(weigher.weights)))
+            raise RuntimeError(NOTHING_WEIGHTED.format(classes=weigher.classes))
         if audit is None:
             self.audit_next = weigher.count not in self._audited_counts
             return

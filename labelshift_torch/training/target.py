@@ -1,7 +1,7 @@
 """The unlabelled target: where it comes from, and this rank's share of it."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -136,7 +136,7 @@ class _Rows(Dataset):
         return self._rows[indices]
 
 
-def _as_loader(source: Any) -> Iterable[Any]:
+def _as_loader(source: Any) -> Any:
     if isinstance(source, Tensor | np.ndarray):
         return DataLoader(
             _Rows(as_tensor(source, "target")), BATCH_ROWS, collate_fn=torch.as_tensor

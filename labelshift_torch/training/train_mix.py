@@ -14,7 +14,7 @@ from ..core.storage import State
 from .census import Census
 
 LEAST_COUNT = 0.5  # for a class that was never seen, so that its weight stays finite
-_WAITING_BATCHES, _WAITING_LABELS = 256, 1_000_000
+_WAITING_BATCHES = 64
 
 
 class LabelCounter:
@@ -23,7 +23,7 @@ class LabelCounter:
     def __init__(self, classes: int, device: torch.device) -> None:
         self._counts = torch.zeros(classes + 1, dtype=result_dtype(device), device=device)
         self._waiting: list[Tensor] = []
-        self._waiting_labels, self._ignored = 0, -100
+        self._ignored = -100
 
     def add(self, seen: Tensor, ignored: int | None) -> None:
         """`seen` is class indices, or with `ignored` None a count for each class."""
@@ -31,19 +31,18 @@ class LabelCounter:
             self._counts[:-1] += seen.to(self._counts)
             return
         self._waiting.append(seen.clone())  # a loader may reuse its memory
-        self._waiting_labels += seen.numel()
         self._ignored = ignored
-        if len(self._waiting) >= _WAITING_BATCHES or self._waiting_labels >= _WAITING_LABELS:
+        if seen.ndim != 1 or len(self._waiting) >= _WAITING_BATCHES:
             self._flush()
 
     def _flush(self) -> None:
         if self._waiting:
-            labels = torch.cat([part.reshape(-1) for part in self._waiting]).long()
+            labels = torch.cat([*self._waiting[:-1], self._waiting[-1].reshape(-1)]).long()
             other = len(self._counts) - 1
             valid = (labels >= 0) & (labels < other) & (labels != self._ignored)
             labels = labels.where(valid, other).to(self._counts.device)
             self._counts.scatter_add_(0, labels, torch.ones_like(labels, dtype=self._counts.dtype))
-            self._waiting, self._waiting_labels = [], 0
+            self._waiting = []
 
     def counts(self) -> Tensor:
         self._flush()

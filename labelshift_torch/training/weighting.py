@@ -31,6 +31,7 @@ class Weigher:
     def __init__(self, weights: Tensor, adjust_logits: bool, single_logit: bool | None) -> None:
         """`single_logit`: whether the model has one logit a row; None where that is unknown."""
         self.weights, self.adjust_logits, self.single_logit = weights, adjust_logits, single_logit
+        self.classes = len(weights)
         self.suspended = False
         self.by_hand = False  # whether `weighted_loss` is in use, which takes the unreduced losses
         self.accepts: Callable[[LossCall], bool] | None = None
@@ -44,9 +45,9 @@ class Weigher:
 
     def is_class_loss(self, call: LossCall) -> bool:
         if not call.binary:
-            return call.input.shape[call.class_dim] == len(self.weights)
+            return call.input.shape[call.class_dim] == self.classes
         if self.single_logit is None:
-            return len(self.weights) == 2 and call.input.shape[1:2].numel() == 1
+            return self.classes == 2 and call.input.shape[1:2].numel() == 1
         return self.single_logit
 
     def __call__(self, call: LossCall) -> Tensor:
@@ -54,7 +55,9 @@ class Weigher:
             return call.run()
         if self.accepts is not None and not self.accepts(call):
             return call.run()
-        weights = self.weights.to(call.input.device)
+        weights, device = self.weights, call.input.device
+        if weights.device != device:
+            weights = weights.to(device)
         if call.reduction == "none" and self.by_hand:
             return call.run()
         if self.adjust_logits and call.reduction != "none":
@@ -190,7 +193,7 @@ def reweighted(weights: Any, reweight: bool | str = True) -> Iterator[None]:
     with Intercepting(weigher), Rerouting():
         yield
     if reweight and not (matched or weigher.count or weigher.excused):
-        raise RuntimeError(NOTHING_WEIGHTED.format(classes=len(weigher.weights)))
+        raise RuntimeError(NOTHING_WEIGHTED.format(classes=weigher.classes))
 
 
 @contextmanager

@@ -183,7 +183,8 @@ def _arguments(
     call: ModuleCall, batch: Snapshot
 ) -> tuple[tuple[Argument, ...], dict[str, Argument]] | None:
     found: dict[int | str, Argument] = {}
-    for key, value in {**dict(enumerate(call.args)), **call.kwargs}.items():
+    given: list[tuple[Any, Any]] = [*enumerate(call.args), *call.kwargs.items()]
+    for key, value in given:
         if value is None or isinstance(value, bool | str):
             found[key] = value
         elif call.same_precision and (path := batch.path_of(value)) is not None:

@@ -202,7 +202,7 @@ def test_kinds_of_batch(name, change):
     "target",
     [
         TARGET[0],
-        TARGET[0].numpy(),
+        TARGET[0].numpy().copy(),
         TensorDataset(TARGET[0]),
         list(TARGET[0].split(70)),
         [loader(TARGET[0][:100]), loader(TARGET[0][100:])],
