@@ -101,22 +101,44 @@ class Trial:
         trainer.fit(head, self.train, self.val)
         return head.layer
 
+    def shifted(self, shift: str) -> tuple[np.ndarray, list[torch.Tensor]]:
+        """The target mix, and target rows as one batch."""
+        prior, rng = self.target_prior(shift), seeded(self.outputs.name, shift, self.seed, "target")
+        return prior, [self.x[self.outputs.draw(rng, self.pool, prior, TARGET_ROWS)]]
+
+    def accuracy(self, logits: torch.Tensor, prior: np.ndarray) -> float:
+        labels = self.outputs.labels[self.test]
+        weights = prior[labels] / np.bincount(labels)[labels]
+        return 100 * np.average(logits.argmax(1).numpy() == labels, weights=weights)
+
     def accuracies(self, start: str, shift: str, method: str) -> list[float]:
         """With no callback, raw, safe and true weights."""
-        prior = self.target_prior(shift)
-        rng = seeded(self.outputs.name, shift, self.seed, "target")
-        target = [self.x[self.outputs.draw(rng, self.pool, prior, TARGET_ROWS)]]
+        prior, target = self.shifted(shift)
         callbacks = [
             None,
             ls.LabelShiftCallback(target, method, shrink=False, check="off"),
             ls.LabelShiftCallback(target, method),
             ls.FixedWeights(prior / self.source_prior),
         ]
-        labels = self.outputs.labels[self.test]
-        weights = prior[labels] / np.bincount(labels)[labels]
-        layers = [self.fit(start, callback) for callback in callbacks]
-        hits = [layer(self.x[self.test]).argmax(1).numpy() == labels for layer in layers]
-        return [100 * np.average(right, weights=weights) for right in hits]
+        return [self.accuracy(self.fit(start, c)(self.x[self.test]), prior) for c in callbacks]
+
+    def choices(self, shift: str, method: str) -> list[float]:
+        """Unchanged, corrected; reweighted, and corrected too; logit-adjusted."""
+        (prior, target), found = self.shifted(shift), []
+        for reweight in (False, True, "logits"):
+            callback = ls.LabelShiftCallback(target, method, reweight)
+            logits = self.fit("trained", callback)(self.x[self.test])
+            found += [self.accuracy(z, prior) for z in (logits, callback.correct(logits))]
+        return found[:-1]
+
+
+def compare_choices(chosen: list[Outputs], seeds: int, method: str) -> None:
+    print("Accuracy under both shifts, with 50 validation rows a class")
+    print(f"{'':20}  unchanged  corrected reweighted       both   adjusted")
+    for outputs in chosen:
+        trials = [Trial(outputs, 50, seed) for seed in range(seeds)]
+        table = [t.choices(shift, method) for t in trials for shift in ("dirichlet", "one class")]
+        print(f"{outputs.name:20}" + "".join(f"{mean:11.1f}" for mean in np.mean(table, 0)))
 
 
 def main() -> None:
@@ -125,12 +147,15 @@ def main() -> None:
     parser.add_argument("--classes", type=int, nargs="+", default=[10, 100], help="files to take")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--method", default="bbse")
+    parser.add_argument("--choices", action="store_true", help="compare the ways to use β instead")
     options = parser.parse_args()
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     chosen = [o for o in load_all(options.folder) if o.num_classes in options.classes]
     if not chosen:
         parser.error(f"{options.folder} has no outputs with {options.classes} classes")
+    if options.choices:
+        return compare_choices(chosen, options.seeds, options.method)
     print("Points of accuracy gained over no callback. ±: standard error of the bar's margin")
     print("classes  rows/class  start    shift      baseline    raw   safe   true      ±  bar")
     missed = 0

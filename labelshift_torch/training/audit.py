@@ -42,6 +42,17 @@ class Audit:
         self._losses.append((call, loss.grad_fn))
         loss.register_hook(lambda _: setattr(self, "reached", True))
 
+    def own_class_weights(self) -> Tensor | None:
+        """The class weights [K] that the user gave the loss, if any."""
+        for call, _ in self._losses:
+            if call is not None and call.binary:
+                positive = call.arguments.get("pos_weight")
+                if positive is not None and positive.numel() == 1:
+                    return torch.tensor([1, float(positive)])
+            elif call is not None and call.arguments.get("weight") is not None:
+                return call.arguments["weight"].detach().cpu()
+        return None
+
     def check(self, total: Tensor, by_hand: bool, excused: bool) -> None:
         """Inspect the loss that is about to be back-propagated.
 
@@ -69,6 +80,19 @@ class Audit:
                 f"Dice, a penalty) is not. To weight it too: {remedy}",
                 stacklevel=1,
             )
+
+
+def warn_if_balanced_twice(class_weights: Tensor, train_prior: Tensor) -> None:
+    """β already makes up for the training mix, so class weights that undo it count it twice."""
+    plain = train_prior.cpu()
+    weighted = plain * class_weights / (plain * class_weights).sum()
+    before, after = ((mix - 1 / len(mix)).abs().sum() / 2 for mix in (plain, weighted))
+    if before > 0.1 and after < before / 2:
+        warnings.warn(
+            "The loss has class weights that balance the training set, and β makes up for that "
+            "imbalance a second time. Remove them, unless they are real costs of errors.",
+            stacklevel=1,
+        )
 
 
 def _differ_in_logits_and_labels(calls: list[LossCall]) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .audit import warn_if_balanced_twice
 from .batches import fetch, tensors
 from .census import Census, class_counts
 from .internals import validation_is_due
@@ -74,8 +75,13 @@ class Fitting:
         adjust = adjusts_logits(self._session.settings.reweight)
         weigher = Weigher(weights, adjust, single_logit=self._wiring.form.class_dim is None)
         steps = StepWeighting(self._trainer, weigher, self._label_tensors)
+        steps.on_own_weights = self._check_own_weights
         steps.install(patches)
         return steps
+
+    def _check_own_weights(self, class_weights: Tensor) -> None:
+        assert self._memory.estimate is not None
+        warn_if_balanced_twice(class_weights, self._memory.estimate.source_prior)
 
     def _label_tensors(self, batch: Any) -> list[Tensor]:
         """The labels of a training batch, if it holds them where validation batches do."""

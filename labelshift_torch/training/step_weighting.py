@@ -44,6 +44,7 @@ class StepWeighting:
         self._rerouting: Rerouting | nullcontext[None] = nullcontext()
         self._went_backward = False
         self.audit_next = True
+        self.on_own_weights: Callable[[Tensor], None] = lambda _: None
 
     def install(self, patches: ExitStack) -> None:
         patches.enter_context(wrapped(self._trainer.strategy, "training_step", self._step))
@@ -91,6 +92,8 @@ class StepWeighting:
             return
         self.audit_next = False
         self._audited_counts.add(weigher.count)
+        if (own := audit.own_class_weights()) is not None:
+            self.on_own_weights(own)
         if audit.provenance.needed:
             self._rerouting = Rerouting()
         if audit.passed_over and not self._always_audit:

@@ -155,3 +155,13 @@ def test_a_given_mix_wins():
 def test_a_class_that_training_lacks_has_a_finite_weight():
     weights, _ = first_weights(loader(X[Y > 0], Y[Y > 0]))
     assert weights.isfinite().all()
+
+
+@pytest.mark.parametrize("balancing", [True, False])
+def test_class_weights_that_undo_the_imbalance_are_named(balancing, recwarn):
+    class Weighted(Classifier):
+        def loss(self, logits, y):
+            return F.cross_entropy(logits, y, torch.tensor(TAILED) ** (-1 if balancing else 1))
+
+    fit(Weighted(), new_callback(), train=loader(X, Y), max_epochs=1)
+    assert any("a second time" in str(warning.message) for warning in recwarn) == balancing
