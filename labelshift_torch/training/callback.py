@@ -1,6 +1,5 @@
 """The callback: short hooks that delegate."""
 
-import copy
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -15,10 +14,10 @@ from ..core.storage import State
 from ..estimation.result import Estimate
 from ..streaming.tracker import PriorTracker
 from .base import Callback, refuse_unsupported
-from .correction import NO_OUTLET, CorrectedModel, StepCorrection, outermost
+from .correction import StepCorrection, corrected, corrector, exported
 from .fitting import Fitting
 from .internals import validation_loop
-from .isolation import fingerprint, same_model, wrapped
+from .isolation import wrapped
 from .memory import Memory
 from .ranks import Mailbox, gathered
 from .reporting import Figures, metrics
@@ -38,8 +37,8 @@ class LabelShiftCallback(Callback):
             logit-adjusted loss; False leaves training as it is.
         correct: Correct the module's logits in `test` and `predict`.
         shrink: Train with weights shrunk toward 1 by their own noise. False takes the raw ones.
-        check: When more than the class mix has changed: "warn", or "hold" the weights at 1.
-            "off" does not run the check.
+        check: What to do when more than the class mix has changed. "hold" warns and, if the
+            change is large, assumes no shift; "warn" only warns; "off" does not run the check.
         track: Follow a moving mix during `predict`, in `tracker`; `correct` then uses that mix.
         every: Estimate in every Nth validation run of `fit`. None: only before training.
         max_target_rows: Read only a random sample of the target, or the start of a stream.
@@ -65,7 +64,7 @@ class LabelShiftCallback(Callback):
         correct: bool = False,
         *,
         shrink: bool = True,
-        check: str = "warn",
+        check: str = "hold",
         track: bool = False,
         every: int | None = 1,
         max_target_rows: int | None = None,
@@ -118,42 +117,22 @@ class LabelShiftCallback(Callback):
 
     def report(self) -> str:
         """Whether anything shifted, whether label shift explains it, and how sure β is."""
-        return self._required_estimate().report()
+        return self._current().required_estimate().report()
 
     def correct(self, logits: Array) -> Tensor:
         """The target's log-probabilities [n, K] from the module's uncorrected logits [n, K]."""
         if self.settings.correct and self._correction is not None and self._correction.in_step:
             raise RuntimeError("With correct=True, this step's logits are already corrected.")
-        return self._required_estimate().correct(logits)
+        return corrected(self._current(), logits)
 
     def export(self, model: nn.Module) -> nn.Module:
         """A plain copy of `model`'s network, in eval mode, that returns corrected logits."""
-        estimate, memory = self._required_estimate(), self._memory
-        if not same_model(fingerprint(model), memory.model):
-            raise ValueError(
-                "The correction was calibrated on other parameters than this model's. "
-                "Run trainer.validate(model, val_loader) with this callback first."
-            )
-        network, form = outermost(model, self._required_outlets())
-        device = next(model.parameters(), estimate.target_prior).device
-        corrector = estimate.corrector().to(device)
-        return CorrectedModel(copy.deepcopy(network), corrector, form, estimate.inputs).eval()
+        return exported(self._current(), model)
 
     def _current(self) -> Memory:
         if self._session is None and (state := self._mailbox.collect()) is not None:
             self._memory.load_state_dict(state)
         return self._memory
-
-    def _required_estimate(self) -> Estimate:
-        if (estimate := self.estimate) is None:
-            raise RuntimeError("There is no estimate yet. Run trainer.fit or trainer.validate.")
-        return estimate
-
-    def _required_outlets(self) -> dict[str, Any]:
-        if not self._memory.outlets:
-            source = "logits_fn" if self.settings.logits_fn else "the module"
-            raise ValueError(NO_OUTLET.format(source=source))
-        return self._memory.outlets
 
     def state_dict(self) -> State:
         if self._fitting is not None:
@@ -192,7 +171,7 @@ class LabelShiftCallback(Callback):
         resumed = self._restored and trainer.global_step > 0 and self._memory.weights is not None
         self._fitting = Fitting(self._session, resumed, self._patches)
         if self.settings.correct:
-            self._required_outlets()
+            self._memory.required_outlets()
         self._join_skipped_validations(trainer)
         # The strategy's hook comes after every callback's, so averaged weights are in place.
         end = partial(self._end_training, trainer)
@@ -287,14 +266,14 @@ class LabelShiftCallback(Callback):
         assert self._session is not None
         module = trainer.lightning_module
         self._session.bring_up_to_date(with_rows=track)
-        estimate = self._required_estimate()
+        estimate = self._current().required_estimate()
         correct: Callable[[Tensor], Tensor | None]
         if track:
             self.tracker = PriorTracker.from_estimate(estimate)
             correct = self._track
         else:
-            correct = estimate.corrector().to(module.device)
-        outlets = self._required_outlets()
+            correct = corrector(self._memory).to(module.device)
+        outlets = self._memory.required_outlets()
         self._correction = StepCorrection(module, outlets, correct, estimate.inputs, not track)
         self._correction.install(trainer.strategy, step, self._patches)
 

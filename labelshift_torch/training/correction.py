@@ -1,5 +1,6 @@
 """Correcting a module's outputs, during `test` and `predict` or as an exported model."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import wraps
@@ -8,14 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .isolation import Replaced, eager, wrapped
+from ..core.correction import Corrector
+from ..core.inputs import Array
+from .isolation import Replaced, eager, fingerprint, same_model, wrapped
+from .memory import Memory
 from .scores import ScoreForm
 
-NO_OUTLET = (
-    "The logits are not the direct output of the module or of one of its submodules, so they "
-    "cannot be corrected in place. Return them from forward, or call callback.correct(logits) "
-    "on what {source} gives."
-)
+
+def corrector(memory: Memory) -> Corrector:
+    """For the target's mix; while the label-shift check holds the weights, for the source's."""
+    estimate = memory.required_estimate()
+    found = estimate.corrector()
+    return (
+        Corrector(found.calibration, estimate.source_prior, found.inputs) if memory.held else found
+    )
+
+
+def corrected(memory: Memory, logits: Array) -> Tensor:
+    estimate = memory.required_estimate()
+    log_probs = estimate.correct(logits)
+    if not memory.held:
+        return log_probs
+    undone = corrector(memory).log_prior - estimate.corrector().log_prior
+    return (log_probs + undone.to(log_probs)).log_softmax(1)
 
 
 def as_inputs(rows: Tensor, kind: str, wanted: str) -> Tensor:
@@ -107,9 +123,15 @@ def _uncompiled(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
-def outermost(module: nn.Module, outlets: dict[str, ScoreForm]) -> tuple[nn.Module, ScoreForm]:
-    name, form = next(iter(outlets.items()))
-    parts = {_uncompiled(name): part for name, part in module.named_modules()}
-    if _uncompiled(name) not in parts:
-        raise ValueError(f"model has no submodule {name!r}; pass the module that was validated.")
-    return parts[_uncompiled(name)], form
+def exported(memory: Memory, model: nn.Module) -> CorrectedModel:
+    estimate = memory.required_estimate()
+    name, form = next(iter(memory.required_outlets().items()))
+    parts = {_uncompiled(name): part for name, part in model.named_modules()}
+    if _uncompiled(name) not in parts or not same_model(fingerprint(model), memory.model):
+        raise ValueError(
+            "The correction was calibrated on other parameters than this model's. "
+            "Run trainer.validate(model, val_loader) with this callback first."
+        )
+    device = next(model.parameters(), estimate.target_prior).device
+    network = copy.deepcopy(parts[_uncompiled(name)])
+    return CorrectedModel(network, corrector(memory).to(device), form, estimate.inputs).eval()

@@ -22,11 +22,25 @@ class Memory:
     applied_weights: Tensor | None = None  # the β that the model has been trained with
     validations: int = 0
     validation_owed: bool = False  # saved between a training batch and the validation after it
-    held: bool = False  # whether the label-shift check has set the weights to 1
+    held: bool = False  # whether the label-shift check has made the callback assume no shift
     model: Tensor | None = None  # fingerprint of the parameters that the calibration fits
     rows_are_current: bool = False  # whether the estimate's rows are from that model too
     target: list[float] = field(default_factory=list)  # signature of the estimate's target
     outlets: dict[str, ScoreForm] = field(default_factory=dict)
+
+    def required_estimate(self) -> Estimate:
+        if self.estimate is None:
+            raise RuntimeError("There is no estimate yet. Run trainer.fit or trainer.validate.")
+        return self.estimate
+
+    def required_outlets(self) -> dict[str, ScoreForm]:
+        if not self.outlets:
+            raise ValueError(
+                "The logits are not the direct output of the module or of one of its submodules, "
+                "so they cannot be corrected in place. Return them from forward, or call "
+                "callback.correct(logits) on what the module, or logits_fn, gives."
+            )
+        return self.outlets
 
     def state_dict(self) -> State:
         state = {item.name: getattr(self, item.name) for item in fields(self)}

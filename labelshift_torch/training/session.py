@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.storage import moved
+from ..diagnostics.shift_tests import SERIOUS_DISTANCE
 from ..estimation.result import Estimate
 from ..estimation.statistics import ShiftStatistics
 from .damping import damped
@@ -23,6 +24,7 @@ from .survey import Survey
 from .target import NoTargetError, Target, declared_loader, separate_loaders
 
 CHECK_LEVEL = 0.01
+HELD = 'Using the estimate could cost accuracy, so the weights are held at 1; check="warn" uses it.'
 NEEDS_VALIDATION = (
     "LabelShiftCallback needs labelled validation rows. Give the Trainer a validation loader and "
     "the module a validation_step, and leave limit_val_batches above 0."
@@ -147,9 +149,13 @@ class Session:
             applied_weights=memory.applied_weights,
             class_names=settings.class_names,
         )
-        test = None if settings.check == "off" else estimate.label_shift_test
+        # The check needs independent rows, which one example's tokens or pixels are not.
+        assert self.reader.wiring is not None
+        checking = settings.check != "off" and not self.reader.wiring.per_position
+        test = estimate.label_shift_test if checking else None
         rejected = test is not None and test.p_value < CHECK_LEVEL
-        held = rejected and settings.check == "hold"
+        serious = test is not None and test.distance > SERIOUS_DISTANCE
+        held = rejected and serious and settings.check == "hold"
         self.adopt(estimate, held, damp=self.trainer.state.fn == "fit" and bool(memory.history))
         assert memory.weights is not None
         memory.train_prior = prior
@@ -159,7 +165,7 @@ class Session:
             _warn(
                 "the target is not a mixture of the validation classes: more than the class mix "
                 "has changed (see callback.report()). "
-                + ("The weights are held at 1." if held else "The weights may be off.")
+                + (HELD if held else "The weights may be off.")
             )
         if estimate.unestimated and not self.trainer.fast_dev_run:
             names = [estimate.class_names[index] for index in estimate.unestimated]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -21,9 +21,11 @@ def for_the_loss(weights: Tensor, trainer: Any) -> Tensor:
     return weights.to(torch.float64 if double else torch.float32).to(module.device, copy=True)
 
 
-def _in_eager_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+def _within(
+    context: AbstractContextManager[Any], function: Callable[..., Any]
+) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
-        with eager():
+        with context:
             return function(*args, **kwargs)
 
     return run
@@ -41,7 +43,7 @@ class StepWeighting:
         self._audit: Audit | None = None
         self._audited_counts: set[int] = set()
         self._always_audit = False
-        self._rerouting: Rerouting | nullcontext[None] = nullcontext()
+        self._rerouting: Rerouting | None = None
         self._went_backward = False
         self.audit_next = True
         self.on_own_weights: Callable[[Tensor], None] = lambda _: None
@@ -61,8 +63,8 @@ class StepWeighting:
             with eager(), self._intercepting, audit.provenance:
                 output = step(*args, **kwargs)
         else:
-            self._audit = weigher.accepts = weigher.on_loss = None
-            with self._intercepting, self._rerouting:
+            step = step if self._rerouting is None else _within(self._rerouting, step)
+            with self._intercepting:
                 output = step(*args, **kwargs)
         if not self._automatic and (
             self._went_backward or self._trainer.global_step != optimizer_steps
@@ -74,7 +76,7 @@ class StepWeighting:
         self._went_backward = True
         if self._audit is not None:
             self._audit.check(loss, self.weigher.by_hand, self.weigher.excused)
-            backward = _in_eager_mode(backward)
+            backward = _within(eager(), backward)
         with self._recomputing:  # checkpointed code runs again, and must get the same loss
             result = backward(loss, *args, **kw)
         if self._automatic:

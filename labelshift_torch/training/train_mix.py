@@ -14,7 +14,7 @@ from ..core.storage import State
 from .census import Census
 
 LEAST_COUNT = 0.5  # for a class that was never seen, so that its weight stays finite
-_WAITING_BATCHES = 64
+_WAITING_BATCHES = 256
 
 
 class LabelCounter:

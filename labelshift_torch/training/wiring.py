@@ -35,6 +35,7 @@ class Wiring:
     label_path: Path | None
     ignored: tuple[int, ...]  # labels of rows that do not count
     padding: tuple[Path, float] | None  # positions where this input has this value do not count
+    per_position: bool  # whether an example has several rows: tokens or pixels
     site: str | None  # the submodule whose output is read; None for the user's logits_fn
     occurrence: int
     # The site's arguments. None if the step prepares them, so that it has to be run itself.
@@ -94,6 +95,7 @@ def discover(
         match.label_path,
         ignored,
         _padding(match, batch, ignored),
+        len(match.form.rows(match.form.scores(match.output))) > len(torch.atleast_1d(match.labels)),
         None if call is None else call.name,
         0 if call is None else call.occurrence,
         None if call is None else _arguments(call, batch),

@@ -14,6 +14,7 @@ from .helpers import (
     loader,
     new_callback,
     rows,
+    trainer,
     validated,
 )
 
@@ -61,15 +62,26 @@ def test_one_stray_estimate_does_not_undo_strong_weights():
     assert callback.history[2, 0] > 2.3
 
 
-def test_more_than_label_shift_is_reported():
-    x = rows(1000, SHIFTED, 3)[0]
-    target = torch.cat([x, torch.full((600, 4), 2.0) + 0.1 * x[:600]])  # a class never seen
-    val = loader(*rows(900, seed=2))
+def test_more_than_label_shift_is_reported_and_if_large_not_acted_on():
+    x, val, model = (
+        rows(4000, SHIFTED, 3)[0],
+        loader(*rows(3000, seed=2), batch_size=1000),
+        Classifier(),
+    )
+    unseen = torch.full((2000, 4), 2.0) + 0.1 * x[:2000]
     with pytest.warns(UserWarning, match="not a mixture.*held at 1"):
-        assert_close(validated(Classifier(), val, target=target, check="hold").weights, [1, 1, 1])
-    with pytest.warns(UserWarning, match="not a mixture"):
-        assert validated(Classifier(), val, target=target, check="warn").weights[0] > 1.2
-    assert validated(Classifier(), val, target=x, check="hold").weights[0] > 1.8
+        held = validated(model, val, target=[x, unseen], correct=True)
+    assert_close(held.weights, [1, 1, 1])
+    bayes = (2 * x[:, :3]).softmax(1)  # with no shift
+    for log_probs in (
+        held.correct(model(x)),
+        trainer(held).predict(model, loader(x, batch_size=4000))[0],
+    ):
+        assert (log_probs.exp() - bayes).abs().mean() < 0.02
+    with pytest.warns(UserWarning, match="not a mixture.*may be off"):
+        assert validated(model, val, target=[x, unseen], check="warn").weights[0] > 1.2
+    with pytest.warns(UserWarning, match="not a mixture.*may be off"):
+        assert validated(model, val, target=[x, unseen[:300]]).weights[0] > 1.8
 
 
 @pytest.mark.parametrize("method", ["bbse", "auto"])

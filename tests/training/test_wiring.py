@@ -481,3 +481,14 @@ def test_a_step_that_needs_its_epoch_to_have_started():
     callback = new_callback()
     fit(Collecting(), callback, num_sanity_val_steps=0, max_epochs=1)
     assert_close(callback.history[0] / 3, SHIFTED, 0.06)
+
+
+def test_pixels_that_move_together_do_not_hold_the_weights():
+    def images(x, y):
+        pixels = x[:, :, None, None] + 0.01 * torch.arange(100.0).reshape(10, 10)
+        return pixels, y[:, None, None].expand(-1, 10, 10)
+
+    val, target = images(*rows(45, seed=1)), images(*rows(45, SHIFTED, 2))[0]
+    callback = validated(PerPosition(), loader(*val), target=target)
+    assert callback.estimate.label_shift_test.p_value < 0.01
+    assert callback.weights[0] > 1.5
