@@ -39,11 +39,14 @@ def mixture_test(source: Rows, target: Rows, seed: int) -> tuple[float, float, f
     extra = squashed(torch.cat([confidence(rows, probs), _components(rows)], 1))
     if groups is not None:
         probs = class_sums(rows, probs, groups, probs.new_ones(len(groups)), int(groups.max()) + 1)
-    return _test(probs.double(), extra, labels, distinct_target_rows(rows, n), unevenness)
+    absent = source.label_counts() == 0 if groups is None else ~torch.isin(groups, labels)
+    chance_share = UNLUCKY_ROWS * int(absent.sum()) / n
+    distinct = distinct_target_rows(rows, n)
+    return _test(probs.double(), extra, labels, distinct, unevenness, chance_share)
 
 
 def _test(
-    f: Tensor, g: Tensor, labels: Tensor, distinct: float, unevenness: float
+    f: Tensor, g: Tensor, labels: Tensor, distinct: float, unevenness: float, chance_share: float
 ) -> tuple[float, float, float]:
     """`f` and `g` hold the labelled source rows first, then the target rows."""
     n = len(labels)
@@ -80,8 +83,7 @@ def _test(
     miss = gap @ residual
     if not known.all():
         # The rows of classes that validation lacks may pull the mean their way, up to a point.
-        allowed = UNLUCKY_ROWS * int((~known).sum()) / n
-        stray = unseen[n:] @ (target_r + miss) / max(len(centred), unseen[n:].sum() / allowed)
+        stray = unseen[n:] @ (target_r + miss) / max(len(centred), unseen[n:].sum() / chance_share)
         covariance += 2 * stray.outer(stray)
     p_value, statistic, excess = _chi_square(miss, covariance, freedom)
     return p_value, statistic, (excess * float(weights.sum())) ** 0.5
@@ -157,7 +159,7 @@ def _groups(source: Rows, guide: Rows) -> tuple[Tensor, float]:
 
     Label shift holds for a group whose classes have the same weight, so like weights go together.
     """
-    counts = source.label_counts() + 0.5
+    counts = source.label_counts().clamp(min=1)  # a class with no row joins those that have one
     shares, prior = mean_output(guide).double(), counts / counts.sum()
     order = (shares / prior).argsort(descending=True, stable=True)
     mass = ((shares + prior) / 2)[order]

@@ -118,6 +118,15 @@ def test_classes_that_miss_a_small_validation_set_by_chance_are_no_alarm():
     assert sum(result.p_value <= 0.05 for result in found) <= most_false_alarms(60)
 
 
+def test_nor_are_the_thousands_that_miss_a_large_one():
+    world = World(3000, gap=5.0)
+    val = world.rows(4500)
+    assert ls.check_label_shift(*val, world.logits(6000)).p_value > 0.01
+    mix = world.even.clone()
+    mix[val[1].bincount().argmin()] = 0.3
+    assert ls.check_label_shift(*val, world.logits(6000, mix)).p_value < 0.001
+
+
 @TESTS
 def test_a_stuck_input_is_caught(test):
     world = World()
