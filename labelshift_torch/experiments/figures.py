@@ -86,7 +86,7 @@ def plot_measure(rows: pd.DataFrame, measure: str, ax: Axes) -> None:
         names.append(str(name))
     source, target = rows["source"].iloc[0], rows["target"].iloc[0]
     sides = [
-        f"{kind} {side}"
+        f"{kind.capitalize()} {side}"
         for kind, side in ((source, "source"), (target, "target"))
         if kind in SHIFT_NAMES
     ]

@@ -13,8 +13,10 @@ from .numbers import NotANumber, NumberReader, is_text
 from .saved import Chunk, SavedOutputs, clean, folded
 
 LABEL_NAMES = ("label", "labels")
-# Besides "id" and its like: the names that pandas gives a saved index.
-ID_NAME = re.compile(r"(.*[_ .-])?ids?|idx|index|row|#|unnamed: \d+|__index_level_\d+__|")
+# Columns of whole numbers that are no class. The last three are pandas' names for a saved index.
+ID_NAME = re.compile(
+    r"(.*[_ .-])?(ids?|pred|prediction|predicted)|idx|index|row|#|unnamed: \d+|__index_level_\d+__|"
+)
 TOTAL_NAMES = ("total", "totals", "grand total", "average")
 SAMPLE_ROWS = 200
 LEAST_EVIDENCE = 5  # rows of whole numbers, before a column is doubted as a score

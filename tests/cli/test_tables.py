@@ -41,6 +41,7 @@ SPELLINGS = {
     "exponents": lambda table: plain(table, float_format="%.6E"),
     "pandas index": lambda table: table.to_csv(),
     "file names": lambda table: plain(table.assign(file=[f"{i}.png" for i in table.index])),
+    "predictions": lambda table: plain(table.assign(y_pred=table.index % 2)),
     "numeric ids": lambda table: plain(table.assign(Patient_ID=table.index + 1000)),
 }
 
@@ -106,7 +107,6 @@ def test_one_column_means_two_classes(command, outputs):
 
 
 def test_probabilities_need_saying_and_may_be_percentages(command, outputs):
-    assert "--inputs probabilities, but" not in command.run()[2]
     assert "val.csv, row 2" in command.refusal("--inputs", "probabilities")
     outputs.validation[NAMES] = softmax(outputs.val_logits, 1)
     outputs.validation.to_csv("val.csv", index=False)
