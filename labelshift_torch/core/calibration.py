@@ -82,6 +82,13 @@ class _Objective:
         value, slope, curvature = derivatives(self.family, self.pieces, parameters, self.mix)
         return Derivatives(value - self.totals @ parameters, slope - self.totals, curvature)
 
+    def tolerance(self, here: Derivatives) -> float:
+        """The weaker the classifier, the more it magnifies what is left of the biases' error."""
+        block, sizes = squares.diagonal(here.curvature[-1]), self.totals[self.family.biases]
+        doubt = block if self.family.cut else block[self.family.biases]
+        strength = 1 - float(doubt.sum() / (sizes @ (1 - self.mix)).clamp(min=1))
+        return 0.02 * strength**2 + 1e-12
+
     def size_precision(self, here: Derivatives) -> Tensor:
         """How sharply the predicted class sizes must match the real ones, beyond the likelihood.
 
@@ -123,7 +130,7 @@ def _newton(family: Family, pieces: list[Piece], mix: Tensor, prior: Prior) -> F
         downhill = prior.precision * (prior.mean - parameters) - here.slope
         step = _solve_blocks(here.curvature, prior.precision, downhill)
         gain = float(step @ downhill)
-        if gain < (0.1 if prior.groups else 0.01) and not waiting:
+        if gain < (0.1 if prior.groups else objective.tolerance(plain)) and not waiting:
             parameters = parameters + step
             break
         waiting = waiting and gain > family.num_classes

@@ -23,6 +23,8 @@ class Mixture:
     likelihood: Likelihood
     counts: Tensor
     row_weights: Tensor | float = 1.0
+    # Of Newton steps. It outweighs float32 rounding, and holds still what the rows cannot see.
+    damping: float = 4e-6
 
     def em_step(self, mix: Tensor) -> Tensor:
         inverse = self.row_weights / self.likelihood.marginal(mix)
@@ -56,8 +58,7 @@ class Mixture:
         inverse_mix = 1 / mix.clamp(min=1e-100)
         slope = self.likelihood.column_sums(self.row_weights / marginal) + self.counts * inverse_mix
         curvature = self.likelihood.gram(self.row_weights**0.5 / marginal)
-        # A little damping keeps a rounded float32 curvature positive definite.
-        damping = 30 * torch.finfo(marginal.dtype).eps * curvature.diagonal()
+        damping = self.damping * curvature.diagonal()
         curvature.diagonal().add_(damping + self.counts * inverse_mix**2)
         gram, linear, base = curvature, slope + curvature @ mix, start
         if len(live) < len(mix):

@@ -63,7 +63,8 @@ class KL:
         table = moments.class_means.mT[seen]
         likelihood = Likelihood(Rows(table, len(start)), table, torch.ones_like(start))
         shares = moments.target_mean[seen] + 1e-100
-        prior, converged = Mixture(likelihood, torch.zeros_like(start), shares).maximise(start)
+        mixture = Mixture(likelihood, torch.zeros_like(start), shares, damping=1e-12)
+        prior, converged = mixture.maximise(start)
         return _as_fit(moments, prior / start, converged)
 
 

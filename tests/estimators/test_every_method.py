@@ -87,6 +87,14 @@ def test_one_hot_and_constant_scores_give_finite_answers(method):
     assert blind.lookalikes == [[0, 1, 2]]
 
 
+@pytest.mark.parametrize("train_prior", [None, [0.7, 0.2, 0.1]])
+def test_a_classifier_that_says_nothing_leaves_an_uneven_mix_alone(method, train_prior):
+    labels, constant = np.repeat([0, 1, 2], [700, 200, 100]), np.tile([0.5, -1.0, 0.0], (1000, 1))
+    found = ls.estimate(constant, labels, constant, method, train_prior)
+    np.testing.assert_allclose(found.weights, 1, atol=0.05)
+    np.testing.assert_allclose(found.safe_weights, 1, atol=0.05)
+
+
 def test_a_perfect_classifier_is_counted_exactly(method):
     problem = shifted([0.7, 0.3, 0.0], 300, separation=12)
     found = ls.estimate(*problem.arrays, method=method)

@@ -6,7 +6,8 @@ from scipy.special import softmax
 
 import labelshift_torch as ls
 from labelshift_torch.estimators.base import Evidence, Noise
-from labelshift_torch.estimators.shrinkage import _tilted, posterior_mix
+from labelshift_torch.estimators.propagation import _tilted
+from labelshift_torch.estimators.shrinkage import posterior_mix
 
 from ..synthetic import distance, shifted
 
@@ -103,7 +104,7 @@ def test_gamma_times_normal_moments_agree_with_scipy(shape, mean):
     np.testing.assert_allclose([found[0].exp().item(), *map(float, found[1:])], expected, rtol=0.02)
 
 
-@pytest.mark.parametrize(("spread", "kept"), [(1e-4, (0.99, 1.01)), (3.0, (0.0, 0.05))])
+@pytest.mark.parametrize(("spread", "kept"), [(1e-4, (0.99, 1.01)), (3.0, (-0.01, 0.01))])
 def test_shrinkage_follows_the_noise(spread, kept):
     even = torch.full((4,), 0.25).double()
     seen = torch.tensor([0.4, 0.3, 0.2, 0.1]).double()
