@@ -6,27 +6,42 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .core.correction import correct as correct
     from .core.least_squares import solve_weights as solve_weights
+    from .core.least_squares import solve_weights_with_status as solve_weights_with_status
+    from .diagnostics.shift_tests import check_label_shift as check_label_shift
+    from .diagnostics.shift_tests import detect_shift as detect_shift
     from .estimation.arrays import estimate as estimate
     from .estimation.result import Estimate as Estimate
     from .estimation.statistics import ShiftStatistics as ShiftStatistics
+    from .estimators.confusion import RLLS as RLLS
+    from .estimators.likelihood import MLLS as MLLS
+    from .estimators.likelihood import Auto as Auto
+    from .estimators.matching import MMD as MMD
+    from .estimators.matching import Adversarial as Adversarial
+    from .estimators.matching import DomainClassifier as DomainClassifier
+    from .plots import plot_confusion as plot_confusion
+    from .plots import plot_mix as plot_mix
+    from .plots import plot_weights as plot_weights
+    from .streaming.tracker import PriorTracker as PriorTracker
+    from .training.callback import LabelShiftCallback as LabelShiftCallback
+    from .training.fixed import FixedWeights as FixedWeights
+    from .training.weighting import reweighted as reweighted
+    from .training.weighting import unweighted as unweighted
+    from .training.weighting import weighted_loss as weighted_loss
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that Lightning, matplotlib and even torch load only when needed.
 _HOMES = {
-    "BBSE": "estimators.confusion",
-    "KL": "estimators.confusion",
-    "MLLS": "estimators.likelihood",
-    "MMD": "estimators.matching",
-    "RLLS": "estimators.confusion",
     "Adversarial": "estimators.matching",
     "Auto": "estimators.likelihood",
     "DomainClassifier": "estimators.matching",
-    "HardBBSE": "estimators.confusion",
     "Estimate": "estimation.result",
     "FixedWeights": "training.fixed",
     "LabelShiftCallback": "training.callback",
+    "MLLS": "estimators.likelihood",
+    "MMD": "estimators.matching",
     "PriorTracker": "streaming.tracker",
+    "RLLS": "estimators.confusion",
     "ShiftStatistics": "estimation.statistics",
     "check_label_shift": "diagnostics.shift_tests",
     "correct": "core.correction",
