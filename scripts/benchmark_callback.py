@@ -188,9 +188,13 @@ def main() -> None:
     mlp = nn.Sequential(nn.Linear(20, 32), nn.ReLU(), nn.Linear(32, CLASSES))
     resnet = resnet18(num_classes=CLASSES)
     few, many = Batches(100, 100, *image), Batches(5000 * scale, 128, *image)
+    small = Batches(500, 100, 20)
     rows = {
         "Tiny MLP, 500 steps": (
-            training(device, mlp, False, Batches(16_000, 32, 20), Batches(500, 100, 20)), 15, 0.15
+            training(device, mlp, False, Batches(16_000, 32, 20), small), 15, 0.15
+        ),
+        "The same, with a DataLoader": (
+            training(device, mlp, False, random_loader(16_000, 32, 20), small), 15, 0.15
         ),
         "ResNet-18, an epoch": (
             training(device, resnet, True, Batches(1024 * scale, 64, *image), few), 3, 0.02

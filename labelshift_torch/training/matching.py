@@ -48,6 +48,8 @@ def _is_multi_label(scores: Tensor, labels: Tensor, batch: Snapshot) -> bool:
 
 
 def of_each_kind(match: Match) -> list[Match]:
+    if match.form.scores(match.output).min() < 0:
+        return [match]
     return [match, match._replace(form=replace(match.form, inputs="probabilities"))]
 
 

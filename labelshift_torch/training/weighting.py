@@ -58,14 +58,12 @@ class Weigher:
         weights, device = self.weights, call.input.device
         if weights.device != device:
             weights = weights.to(device)
-        if call.reduction == "none" and self.by_hand:
+        if call.reduction != "none":
+            loss = (logit_adjusted if self.adjust_logits else importance_weighted)(call, weights)
+        elif self.by_hand:
             return call.run()
-        if self.adjust_logits and call.reduction != "none":
-            loss = logit_adjusted(call, weights)
-        elif call.reduction == "none":
-            loss = self._with_weighted_gradient(call.run(), expected_weights(call, weights))
         else:
-            loss = importance_weighted(call, weights)
+            loss = self._with_weighted_gradient(call.run(), expected_weights(call, weights))
         if loss.requires_grad:
             self.record(call, loss, _class_counts(call), None if call.soft else call.ignore_index)
         return loss
