@@ -14,7 +14,7 @@ class FixedWeights(Callback):
     `reweight="logits"` gives the logit-adjusted loss.
 
     Example:
-        >>> callback = FixedWeights(torch.tensor([0.2, 0.8]) / torch.tensor([0.5, 0.5]))
+        >>> callback = FixedWeights([0.2 / 0.5, 0.8 / 0.5])
     """
 
     def __init__(self, weights: Any, reweight: bool | str = True) -> None:
