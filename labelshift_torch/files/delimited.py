@@ -2,10 +2,14 @@
 
 import codecs
 import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +22,7 @@ from .table import LABEL_NAMES, Batch, TableOutputs
 DELIMITERS = ";\t|,"  # the comma comes last, since it may be the decimal mark
 HEAD_LINES = 60  # the header must be among these
 LONGEST_LINE = 2**23
+LONGEST_CELL_LINES = 10_000  # past this, an open quote is taken for a stray one
 WHOLE = re.compile(r"\s*[+-]?\d+\s*")
 # A name, and under it one number a row, whose comma is a decimal mark.
 ONE_COLUMN = re.compile(r"[^,;\t|]*[^\d\s,;|][\r\n]+(-?\d+(,\d+([eE][+-]?\d+)?)?[\r\n]+)+")
@@ -31,24 +36,33 @@ class CsvOutputs(TableOutputs):
         lines = self._head()
         self.delimiter = _find_delimiter(lines)
         header_row, header = self._find_header(_split(lines, self.delimiter))
-        self.block_size = max(2**19, 256 * max(map(len, lines)))
+        self.block_size = max(2**20, 256 * max(map(len, lines)))
         super().__init__(path, header, header_row, ids)
 
-    def _head(self) -> list[str]:
+    @contextmanager
+    def _open(self) -> Iterator[TextIO]:
         try:
-            with self.path.open(encoding=self.encoding, newline="") as file:
-                lines = [file.readline(LONGEST_LINE) for _ in range(HEAD_LINES)]
+            encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+            with self.path.open(encoding=encoding, newline="") as file:
+                yield file
         except UnicodeError:
-            raise self._encoding_fault() from None
+            raise self.fault(
+                f"is not {self.encoding} text; save it as 'CSV UTF-8', or name its encoding "
+                "(Excel's plain CSV: --encoding cp1252; its Unicode text: --encoding utf-16)"
+            ) from None
+        except csv.Error as error:
+            raise self.fault(
+                f"cannot be read as CSV, perhaps for an open quote ({error})"
+            ) from None
+
+    def _head(self) -> list[str]:
+        with self._open() as file:
+            lines = list(islice(iter(lambda: file.readline(LONGEST_LINE), ""), HEAD_LINES))
+        if not lines:
+            raise self.fault("is empty")
         if max(map(len, lines)) >= LONGEST_LINE:
             raise self.fault("has a line of over 8 million characters, so is no table of scores")
-        return [lines[0].removeprefix("\ufeff"), *filter(None, lines[1:])]
-
-    def _encoding_fault(self) -> ValueError:
-        return self.fault(
-            f"is not {self.encoding} text; save it as 'CSV UTF-8', or name its encoding "
-            "(Excel's plain CSV: --encoding cp1252; its Unicode text: --encoding utf-16)"
-        )
+        return lines
 
     def _find_header(self, records: list[list[str]]) -> tuple[int, list[str]]:
         """The header's row and cells.
@@ -77,32 +91,35 @@ class CsvOutputs(TableOutputs):
         return header
 
     def _batches(self) -> Iterator[Batch]:
+        # Arrow's streaming reader is not used: it calls into Python from threads of its own, which
+        # can abort the process at exit.
         assert self.header_row is not None
+        with self._open() as file:
+            start = 1 + len(
+                list(islice(csv.reader(file, delimiter=self.delimiter), self.header_row))
+            )
+            while text := _whole_rows(file, self.block_size):
+                try:
+                    columns = self._columns(text)
+                except pa.ArrowInvalid:
+                    columns = self._columns(self._without_blank_rows(text, start))
+                # An open quote in the last column would silently swallow every row after it.
+                if text.count('"') % 2 and "\n" in (columns[-1][-1].as_py() or ""):
+                    raise self.fault(
+                        "a quote opens here and never closes", start + len(columns[0]) - 1
+                    )
+                yield columns, np.arange(start, start + len(columns[0]))
+                start += len(columns[0])
+
+    def _columns(self, text: str) -> list[pa.Array]:
         names = [str(index) for index in range(len(self.header))]
-        skipped: list[int] = []
-        ragged: list[arrow_csv.InvalidRow] = []
-
-        def on_ragged_row(row: arrow_csv.InvalidRow) -> str:
-            if row.text.replace(self.delimiter, "").strip():
-                ragged.append(row)
-                return "error"
-            skipped.append(row.number)
-            return "skip"
-
-        options = (
-            # Rows have numbers only without threads.
-            arrow_csv.ReadOptions(
-                use_threads=False,
-                block_size=self.block_size,
-                column_names=names,
-                skip_rows_after_names=self.header_row,
-                encoding=self.encoding,
-            ),
+        block = pa.BufferOutputStream()
+        size = block.write(text.encode())
+        table = arrow_csv.read_csv(
+            block.getvalue(),
+            arrow_csv.ReadOptions(use_threads=False, block_size=size + 1, column_names=names),
             arrow_csv.ParseOptions(
-                delimiter=self.delimiter,
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=on_ragged_row,
+                delimiter=self.delimiter, newlines_in_values=True, ignore_empty_lines=False
             ),
             arrow_csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
@@ -110,25 +127,29 @@ class CsvOutputs(TableOutputs):
                 strings_can_be_null=True,
             ),
         )
-        start = self.header_row + 1
-        try:
-            with arrow_csv.open_csv(self.path, *options) as reader:
-                for batch in reader:
-                    rows = np.arange(start, start + len(batch) + len(skipped))
-                    rows = rows[~np.isin(rows, skipped)][: len(batch)]
-                    start = rows[-1] + 1 if len(rows) else start
-                    skipped[:] = [row for row in skipped if row >= start]
-                    yield batch.columns, rows
-        except (pa.ArrowInvalid, UnicodeError) as error:
-            if ragged:
-                row = ragged[0]
-                raise self.fault(
-                    f"has {row.actual_columns} cells, but the header has {row.expected_columns}",
-                    row.number,
-                ) from None
-            if isinstance(error, UnicodeError) or "UTF8" in str(error):
-                raise self._encoding_fault() from None
-            raise self.fault(f"cannot be read as CSV ({error})") from None
+        return table.combine_chunks().to_batches()[0].columns
+
+    def _without_blank_rows(self, text: str, start: int) -> str:
+        """The text with rows of spaces emptied. Any other row of the wrong width is a fault."""
+        mended, width = io.StringIO(newline=""), len(self.header)
+        writer = csv.writer(mended, delimiter=self.delimiter)
+        for row, cells in enumerate(
+            csv.reader(io.StringIO(text, newline=""), delimiter=self.delimiter), start
+        ):
+            if _filled(cells) and len(cells) != width:
+                raise self.fault(f"has {len(cells)} cells, but the header has {width}", row)
+            writer.writerow(cells if _filled(cells) else [])
+        return mended.getvalue()
+
+
+def _whole_rows(file: TextIO, size: int) -> str:
+    """About `size` characters, up to a line's end that is not inside quotes."""
+    parts = [file.read(size), file.readline(LONGEST_LINE)]
+    quotes = sum(part.count('"') for part in parts)
+    while quotes % 2 and parts[-1] and len(parts) < LONGEST_CELL_LINES:
+        parts.append(file.readline(LONGEST_LINE))
+        quotes += parts[-1].count('"')
+    return "".join(parts)
 
 
 def _filled(cells: Sequence[str]) -> int:

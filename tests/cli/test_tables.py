@@ -178,3 +178,18 @@ def test_a_numeric_id_is_not_taken_for_a_class(command, outputs):
 
 def test_validation_needs_labels(command):
     assert "needs a column headed 'label'" in command.refusal(validation="target.csv")
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_cells_of_several_lines_survive_block_ends(command, outputs, ending):
+    table = pd.concat([outputs.target] * 200).assign(text='She said:\n"1,2,3"\n' * 5)
+    table.to_csv("target.csv", index=False, lineterminator=ending)
+    result = command.json()
+    assert (result["num_target"], result["weights"]) == (len(table), outputs.weights)
+
+
+def test_an_open_quote_does_not_swallow_rows(command, outputs):
+    lines = plain(outputs.target.assign(note="fine")).splitlines()
+    lines[100] = '1.5,2.5,3.5,"never closed'
+    Path("target.csv").write_bytes("\n".join(lines).encode())
+    assert "quote" in command.refusal()
