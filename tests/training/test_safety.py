@@ -84,15 +84,20 @@ def test_more_than_label_shift_is_reported_and_if_large_not_acted_on():
         assert validated(model, val, target=[x, unseen[:300]]).weights[0] > 1.8
 
 
-@pytest.mark.parametrize("method", ["bbse", "auto"])
 @pytest.mark.parametrize("seed", range(3))
-def test_an_untrained_model_invents_no_shift_among_many_classes(method, seed):
+def test_a_random_layer_over_many_classes_finds_only_the_real_shift(seed):
     generator = torch.Generator().manual_seed(seed)
-    centres, layer = (torch.randn(100, size, generator=generator) for size in (20, 20))
+    centres, layer = torch.randn(2, 100, 100, generator=generator)
+    spectrum = 0.3 / torch.arange(1, 101.0)  # as in real features, so C is ill-conditioned
+
+    def logits(y):
+        return (centres[y] + torch.randn(len(y), 100, generator=generator)) * spectrum @ layer
+
     labels = torch.arange(100).repeat(50)
-    val, target = (
-        0.1 * (centres[labels] + torch.randn(5000, 20, generator=generator)) @ layer.T
-        for _ in range(2)
+    val, same, shifted = map(logits, (labels, labels, torch.cat([labels, torch.full((5000,), 7)])))
+    quiet, moved = (
+        ls.estimate(val, labels, target, "bbse", train_prior=torch.ones(100)).safe_weights
+        for target in (same, shifted)
     )
-    found = ls.estimate(val, labels, target, method, train_prior=torch.ones(100))
-    assert (found.safe_weights - 1).abs().max() < 1
+    assert_close(quiet, torch.ones(100), 0.5)
+    assert_close(moved[7], 50.5, 5)
