@@ -7,13 +7,14 @@ from torch import Tensor
 
 from .numerics import result_dtype
 
-SUM_TOLERANCE = 0.05  # probabilities saved in bfloat16, or with two decimals, are off by this
+SUM_TOLERANCE = 0.11  # probabilities saved in bfloat16, or with few decimals, are off by this
 GLANCE = 64  # one row of real logits clears them all, so a few of each piece are enough
 
 NOT_FINITE, NOT_PROBABILITY, BAD_LABEL, REAL_LOGITS, LOWEST, MINUS_HIGHEST = range(6)
 
 
-def _like_probabilities(table: Tensor, tolerance: float) -> Tensor:
+def _like_probabilities(table: Tensor) -> Tensor:
+    tolerance = max(SUM_TOLERANCE, min(0.004 * table.shape[1], 0.4))  # each column is rounded
     if table.shape[1] == 1:
         return (table[:, 0] >= 0) & (table[:, 0] <= 1)
     return (table.amin(1) >= 0) & ((table.sum(1) - 1).abs() <= tolerance)
@@ -60,7 +61,7 @@ class Audit:
                 probe = probe.sigmoid()
         self._mark_first(NOT_FINITE, (probe * 0).isnan(), mask)
         if self.inputs == "probabilities":
-            self._mark_first(NOT_PROBABILITY, ~_like_probabilities(table, SUM_TOLERANCE), mask)
+            self._mark_first(NOT_PROBABILITY, ~_like_probabilities(table), mask)
         elif self.inputs == "logits":
             self._glance(table, mask)
         self.rows += len(table)
@@ -71,7 +72,7 @@ class Audit:
         if table.is_cpu and mask is None and table.min() < 0:
             self.marks[REAL_LOGITS] = 0
             return
-        self._mark_first(REAL_LOGITS, ~_like_probabilities(table, SUM_TOLERANCE / 2), mask)
+        self._mark_first(REAL_LOGITS, ~_like_probabilities(table), mask)
         # The spread tells one column of probabilities from an untrained model's small logits.
         low, high = table.amin(1), table.amax(1)
         if table.shape[1] > 1:
@@ -102,7 +103,7 @@ class Audit:
             raise ValueError(
                 f'inputs="probabilities", but row {marks[NOT_PROBABILITY]:.0f} of {name} is '
                 'negative or does not sum to 1. Pass inputs="logits" for logits or '
-                "log-probabilities."
+                "log-probabilities, and save probabilities with more decimals."
             )
         if marks[REAL_LOGITS] == math.inf and -marks[MINUS_HIGHEST] - marks[LOWEST] > 0.5:
             raise ValueError(

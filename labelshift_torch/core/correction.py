@@ -13,6 +13,11 @@ def class_weights(source_prior: Tensor, target_prior: Tensor) -> Tensor:
     return torch.where(source_prior > 0, target_prior / source_prior, 1)
 
 
+def with_unseen_classes(mix: Tensor, source_prior: Tensor) -> Tensor:
+    """A class that the source mix lacks keeps a weight of 1, under `Calibration.identity`."""
+    return mix.where(source_prior > 0, 1 / len(mix))
+
+
 @plain_torch()
 def correct(
     logits: Array, source_prior: Array, target_prior: Array, *, inputs: str = "logits"

@@ -27,11 +27,14 @@ def as_tensor(values: Array, name: str, device: torch.device | None = None) -> T
     if not isinstance(values, Tensor):
         try:
             array = np.asarray(values)
+            if array.dtype == object and array.ndim:  # as from pandas' nullable types
+                array = array.astype(float)
             # torch takes no read-only, reversed or byte-swapped memory.
             values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(
-                f"{name} must be a tensor, an array or a rectangular list of numbers ({error})"
+                f"{name} must be a tensor, an array or a rectangular list of numbers. "
+                "Give classes by their index, and leave no value missing."
             ) from error
     if values.is_complex():
         raise ValueError(f"{name} must hold real numbers; got {values.dtype}")
@@ -111,11 +114,29 @@ def as_labels(
     return labels.long()
 
 
+def in_columns_of(reference: Any, table: Any) -> Any:
+    """Two data frames with the same column names are matched by name, not by place."""
+    names, theirs = (list(getattr(frame, "columns", ())) for frame in (reference, table))
+    return table[names] if names != theirs and set(names) == set(theirs) else table
+
+
+def _in_class_order(shares: Any, name: str) -> Any:
+    """A pandas Series, such as `value_counts()`, says by its index which class each share is for."""
+    if not hasattr(shares, "sort_index") or shares.index.is_monotonic_increasing:
+        return shares
+    if set(shares.index) != set(range(len(shares))):
+        raise ValueError(
+            f"{name} is a Series whose index is not the class indices. Put it in the order of the "
+            "score columns, and pass its .to_numpy()."
+        )
+    return shares.sort_index()
+
+
 def as_prior(
     values: Array, name: str, num_classes: int, device: torch.device | None = None
 ) -> Tensor:
     """A class mix [classes] that sums to 1, from shares or counts."""
-    prior = as_tensor(values, name, device)
+    prior = as_tensor(_in_class_order(values, name), name, device)
     prior = prior.to(result_dtype(prior.device))
     if prior.shape != (num_classes,):
         raise ValueError(

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..core.inputs import IMPOSSIBLE
 from ..core.rows import Rows
 
 LOWEST = -30.0  # an exact zero must not drown the other log-probabilities
@@ -15,7 +16,16 @@ def pooled(source: Rows, target: Rows) -> Rows:
     if source.classes is not None and target.classes is not None:
         classes = torch.cat([source.classes, target.classes])
     values = torch.cat([source.values.float(), target.values.float()])
-    return Rows(values.clamp_(min=LOWEST), source.num_classes, classes)
+    return Rows(values.clamp_(min=_floor(source, target)), source.num_classes, classes)
+
+
+def _floor(*sides: Rows) -> float:
+    """Where one side was saved with fewer decimals, both are read only as finely as that one."""
+    steps = [LOWEST] * len(sides)
+    for index, side in enumerate(sides):
+        if side.values.amin() <= IMPOSSIBLE:
+            steps[index] = float(side.values.where(side.values > IMPOSSIBLE, 0).amin())
+    return LOWEST if max(steps) - min(steps) < 1 else max(LOWEST, min(max(steps) + 2, -3))
 
 
 def mean_output(rows: Rows) -> Tensor:

@@ -111,7 +111,7 @@ def _regress(means: Tensor, doubt: Tensor, noise: Tensor) -> tuple[Tensor, Tenso
     gram.diagonal().add_(1e-6 * gram.diagonal().mean() + 1e-12)
     solved = torch.linalg.solve(gram, torch.cat([moments[:, classes:], weighted[:classes]], 1))
     slopes, remix = solved.tensor_split([-classes], 1)
-    return torch.cat([-slopes, torch.eye(slopes.shape[1]).to(slopes)]), remix
+    return torch.cat([-slopes, torch.diag(slopes.new_ones(slopes.shape[1]))]), remix
 
 
 def _covariance(rows: Tensor, weights: Tensor, independent: float) -> tuple[Tensor, float]:

@@ -19,6 +19,7 @@ class Summary:
     num_source: int
     num_target: int
     converged: bool
+    below_chance: bool
     unestimated: list[int]
     lookalikes: list[list[int]]
     noise_sources: tuple[float, float]  # from validation rows, from target rows
@@ -38,6 +39,10 @@ def render(summary: Summary) -> str:
         answers["Not estimated:"] = (
             f"{_listing(summary.unestimated, names)}, for want of validation rows. Their weight is "
             "1, and any target rows of theirs are counted in other classes."
+        )
+    if summary.below_chance:
+        answers["Check the labels:"] = (
+            "The classifier does worse than chance on them. Are the columns in the labels' order?"
         )
     if not summary.converged:
         answers["Not converged:"] = "The solver stopped short of its tolerance. Try method='auto'."

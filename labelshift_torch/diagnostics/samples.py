@@ -16,12 +16,13 @@ from ..core.inputs import (
     normalised_logs,
 )
 from ..core.numerics import at_least_float32, piece_rows, working_device
+from ..core.randomness import drawn
 from ..core.rows import DENSE_CLASSES, TOP_SCORES, Rows, RowSample
 
 
 def random_order(length: int, seed: int, device: torch.device) -> Tensor:
     """A permutation that is the same on every device."""
-    return torch.randperm(length, generator=torch.Generator().manual_seed(seed)).to(device)
+    return drawn(torch.randperm, length, seed=seed, device=device)
 
 
 def at_most(rows: Rows, limit: int, seed: int) -> Rows:

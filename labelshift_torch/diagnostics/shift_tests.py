@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.inputs import Array, as_prior
+from ..core.inputs import Array, as_prior, in_columns_of
 from ..core.numerics import plain_torch
+from ..core.randomness import drawn
 from ..core.rows import Rows
 from .mixture import mixture_test
 from .samples import at_most, sampled_rows, sampled_source
@@ -108,7 +109,7 @@ def _checked(
     val_logits: Array, val_labels: Array, target_logits: Array, inputs: str, seed: int
 ) -> tuple[Rows, Rows]:
     source = sampled_source(val_logits, val_labels, inputs, MOST_ROWS, seed)
-    device = source.values.device
+    device, target_logits = source.values.device, in_columns_of(val_logits, target_logits)
     target = sampled_rows(target_logits, "target_logits", inputs, MOST_ROWS, seed + 1, device)[0]
     if target.num_classes != source.num_classes:
         raise ValueError(
@@ -124,5 +125,5 @@ def _thinned_to(source: Rows, prior: Tensor, seed: int) -> Rows:
     wanted = (prior.to(source.labels.device) / source.label_counts())[source.labels]
     if wanted.max() <= 0:
         raise ValueError("train_prior is 0 for every class that has validation rows")
-    chance = torch.rand(len(source), generator=torch.Generator().manual_seed(seed))
-    return source[chance.to(wanted.device) < wanted / wanted.max()]
+    chance = drawn(torch.rand, len(source), seed=seed, device=wanted.device)
+    return source[chance < wanted / wanted.max()]

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..core.inputs import Array, as_column, as_table, as_tensor
+from ..core.inputs import Array, as_column, as_table, as_tensor, in_columns_of
 from ..estimators.base import Estimator, KeptRows
 from .result import Estimate
 from .statistics import ShiftStatistics
@@ -48,7 +48,7 @@ def estimate(
     classes = max(2, source.shape[1])
     if inputs == "features":
         classes = _classes_of_features(val_labels, train_prior, class_names)
-    target = as_table(target_logits, "target_logits", source.device)
+    target = as_table(in_columns_of(val_logits, target_logits), "target_logits", source.device)
     labels = as_column(val_labels, "val_labels", len(source), source.device)
     statistics = ShiftStatistics(classes, method, inputs, seed=seed)
     statistics.names.update(source="val_logits", target="target_logits")

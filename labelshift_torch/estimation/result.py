@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.calibration_map import Calibration
-from ..core.correction import Corrector, class_weights
+from ..core.correction import Corrector, class_weights, with_unseen_classes
 from ..core.inputs import Array, as_prior, check_choice, log_probabilities
 from ..core.numerics import as_result, plain_torch, result_dtype, working_device
 from ..core.storage import PathLike, State, load_state, moved, save_state, stamp, unstamp
@@ -182,8 +182,7 @@ class Estimate:
                 "labelshift_torch.correct(logits, found.source_prior, found.target_prior)."
             )
         mix = self._widen(self._findings.posterior.rows_mix)
-        # A class that neither mix has keeps its weight of 1, as `Calibration.identity` expects.
-        mix = mix.where(self.source_prior > 0, 1 / len(mix))
+        mix = with_unseen_classes(mix, self.source_prior)
         return Corrector(copy.deepcopy(self.calibration), mix, self.inputs)
 
     @cached_property
@@ -202,7 +201,7 @@ class Estimate:
         if log_probs.shape[1] != len(self._counts):
             raise ValueError(
                 f"logits must have one column for each of the {len(self._counts)} classes; "
-                f"got {log_probs.shape[1]}"
+                f"got {log_probs.shape[1]}. Give a single row as [1, {len(self._counts)}]."
             )
         device = log_probs.device
         work = log_probs.to(working_device(device)).double()
@@ -224,6 +223,10 @@ class Estimate:
         findings.calibration = calibration_for(evidence)
         return replace(self, _findings=findings)
 
+    def _below_chance(self) -> bool:
+        rates = self._findings.confusion
+        return rates is not None and bool(rates.trace() < 0.8 * rates.sum() / len(rates))
+
     def report(self, level: float = 0.9) -> str:
         """A table of the classes, and in plain words whether to trust and use the weights."""
         columns = self.source_prior, self.target_prior, *self.interval(level)
@@ -237,6 +240,7 @@ class Estimate:
                 self.num_source,
                 self.num_target,
                 self.converged,
+                self._below_chance(),
                 self.unestimated,
                 self.lookalikes,
                 self._findings.noise_sources,

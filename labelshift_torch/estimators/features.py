@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from ..core.numerics import piece_rows
+from ..core.randomness import drawn
 from ..core.rows import Rows
 from .base import COVARIANCE_CLASSES, Evidence, Noise
 from .moments import linear_noise, noise_shares
@@ -62,10 +63,10 @@ class FeatureMap:
             spread, centre = torch.std_mean(source.values.double(), 0, correction=0)
             # Columns count alike whatever their units, and a constant one does not count.
             standard = centre, (spread * math.sqrt(width)).where(spread > 0, math.inf)
-        generator = torch.Generator().manual_seed(evidence.seed)
-        frequencies = torch.randn(width, count, generator=generator).double() / bandwidth
-        phases = torch.rand(count, generator=generator).double() * 2 * math.pi
-        return cls(frequencies.to(source.values.device), phases.to(source.values.device), standard)
+        device, seed = source.values.device, 2 * evidence.seed
+        frequencies = drawn(torch.randn, width, count, seed=seed, device=device).double()
+        phases = drawn(torch.rand, count, seed=seed + 1, device=device).double()
+        return cls(frequencies / bandwidth, 2 * math.pi * phases, standard)
 
     def __call__(self, rows: Rows) -> Features:
         plain = rows.values.double()

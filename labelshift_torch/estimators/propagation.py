@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 SWEEPS, SCREENING_SWEEPS, FINALISTS = 10, 3, 8
+SETTLED = 0.01  # standard deviations that the answer may still move in a sweep
 
 
 class Hypotheses(NamedTuple):
@@ -23,7 +24,7 @@ def propagate(
     `covariance` leaves the shares' sum no freedom, which holds them to 1. A diagonal one does not,
     but then classes are many, each is on its own, and one sweep is exact.
     """
-    site_variance, site_mean = None, hypotheses.centre
+    site_variance, site_mean, answer = None, hypotheses.centre, seen
     for sweep in range(SWEEPS):
         centre, concentration, log_prior = hypotheses
         shape = 1 / (1 / (rows * centre) + 1 / concentration)  # the rows' own chance widens it
@@ -45,6 +46,11 @@ def propagate(
         total = 1 / (centre**2 / shape).sum(1)  # the prior is conditioned on a sum of 1
         log_evidence += log_prior - (total * total.log() - total - total.lgamma())
 
+        belief = log_evidence.softmax(0)
+        previous, answer = answer, belief @ mean
+        if sweep and ((answer - previous) ** 2 <= SETTLED**2 * (belief @ variance)).all():
+            break
+
         # Sparse priors ask for negative site precisions; bounds and damping keep sweeps stable.
         wanted = (1 / variance - 1 / cavity_variance).clamp(
             0.02 / cavity_variance.maximum(variance), 1e4 / cavity_variance
@@ -60,7 +66,7 @@ def propagate(
             best = log_evidence.topk(FINALISTS).indices
             hypotheses = Hypotheses(*(part[best] for part in hypotheses))
             site_mean, site_variance = site_mean[best], site_variance[best]
-    return hypotheses, log_evidence.softmax(0), mean, variance
+    return hypotheses, belief, mean, variance
 
 
 def _tilted(

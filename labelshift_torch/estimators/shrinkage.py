@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..core import squares
 from ..core.rows import DENSE_CLASSES
+from ..core.simplex import solve_simplex
 from .base import Evidence, Noise, Posterior
 from .propagation import Hypotheses, propagate
 
@@ -32,6 +33,7 @@ def posterior_mix(noise: Noise, evidence: Evidence) -> Posterior:
     # The floor stands for rounding to whole rows, and keeps exact estimates well posed.
     floor = 1e-4 / rows**2 + 1e-12 * squares.diagonal(covariance).max()
     covariance = squares.plus_diagonal((covariance + covariance.t()) / 2, floor)
+    covariance = covariance * _dispersion(noise.centre, covariance)
     hypotheses = _hypotheses(noise.centre, covariance, evidence)
     (centre, concentration, _), belief, mean, variance = propagate(
         hypotheses, noise.centre, covariance, rows
@@ -48,6 +50,21 @@ def posterior_mix(noise: Noise, evidence: Evidence) -> Posterior:
     rows_mix, average = ((belief @ x).lerp(x[0], unrefuted) for x in (mean, population))
     spread = belief @ (spread + (population - average) ** 2)
     return Posterior(rows_mix / rows_mix.sum(), average / average.sum(), spread)
+
+
+def _dispersion(seen: Tensor, covariance: Tensor) -> Tensor | float:
+    """If no mix at all comes near `seen`, the noise must be larger than stated by that much.
+
+    Otherwise a classifier that says nothing would send all the mass to the least bad class.
+    """
+    if seen.min() >= 0:
+        return 1.0
+    if covariance.ndim == 1:
+        return (seen.clamp(max=0) ** 2 / covariance).mean().clamp(min=1)
+    precision = squares.inverse(covariance + covariance.diagonal().mean())
+    found = solve_simplex(precision[None], (precision @ seen)[None], torch.ones_like(seen)[None])
+    gap = found.weights[0] - seen
+    return (gap @ precision @ gap / (len(seen) - 1)).clamp(min=1)
 
 
 def _hypotheses(seen: Tensor, covariance: Tensor, evidence: Evidence) -> Hypotheses:

@@ -106,7 +106,7 @@ class Descent(MomentMatcher):
 
     def _begin(self) -> None:
         """Power iteration finds the top eigenvalue of MᵀM along the simplex."""
-        vector = torch.arange(len(self.start)).to(self.start).cos()
+        vector = torch.arange(len(self.start), device=self.start.device).to(self.start).cos()
         for _ in range(20):
             vector = torch.nn.functional.normalize(vector - vector.mean(), dim=0)
             vector = (self.class_means @ vector) @ self.class_means

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..core.audit import Audit
 from ..core.calibration import Calibration, fit_rows
-from ..core.correction import class_weights
-from ..core.inputs import Array, as_prior, check_choice
+from ..core.correction import class_weights, with_unseen_classes
+from ..core.inputs import Array, as_prior, as_table, check_choice
 from ..core.numerics import as_result, plain_torch, working_device
 from ..core.rows import Rows
 from ..core.storage import PathLike, State, load_state, moved, save_state, stamp, unstamp
@@ -26,7 +26,7 @@ FIXED_MODES: dict[str, type[MomentMatcher]] = {"window": Window, "decay": Decay,
 DEFAULT_MEMORY = 1000
 VALIDATION_ROWS = 200_000
 CHUNK_ROWS, CHUNK_VALUES = 4096, 2**21  # a longer batch is taken in as several, in order
-PLAIN_STATE = ("mode", "inputs", "unestimated", "_source_prior")
+PLAIN_STATE = ("mode", "inputs", "unestimated", "_source_prior", "_two_columns")
 
 
 class PriorTracker:
@@ -65,6 +65,9 @@ class PriorTracker:
         given = source.label_counts() if train_prior is None else train_prior
         prior = as_prior(given, "train_prior", source.num_classes, source.values.device)
         self.mode, self.inputs = mode, inputs
+        self._two_columns = (
+            source.num_classes == 2 == as_table(val_logits[:1], "val_logits").shape[1]
+        )
         self.device = val_logits.device if isinstance(val_logits, Tensor) else prior.device
         self._start(source, fit_rows(source, "shrunk", prior), prior, prior, memory, level)
 
@@ -89,7 +92,7 @@ class PriorTracker:
             )
         self = cls.__new__(cls)
         self.mode, self.inputs, self.device = mode, found.inputs, found.target_prior.device
-        device = source.values.device
+        device, self._two_columns = source.values.device, False
         calibration = Calibration.from_state_dict(moved(found.calibration.state_dict(), device))
         prior, start = (p.to(device).double() for p in (found.source_prior, found.target_prior))
         self._start(source, calibration, prior, start, memory, level)
@@ -134,7 +137,7 @@ class PriorTracker:
         A bad row raises ValueError: on the CPU at once, and the batch is left out. On an
         accelerator, for which this never waits, the row is left out and the next read raises.
         """
-        table = as_batch(logits, self.num_classes, self._source_prior.device)
+        table = as_batch(logits, self.num_classes, self._two_columns, self._source_prior.device)
         if not len(table):
             return
         chunks = table.split(max(1, min(CHUNK_ROWS, CHUNK_VALUES // self.num_classes)))
@@ -204,7 +207,7 @@ class PriorTracker:
 
         A bad row raises ValueError on the CPU, and gives a row of NaN on an accelerator.
         """
-        table = as_batch(logits, self.num_classes, self._source_prior.device)
+        table = as_batch(logits, self.num_classes, self._two_columns, self._source_prior.device)
         device = logits.device if isinstance(logits, Tensor) else self.device
         if not len(table):
             return as_result(table.new_empty(0, self.num_classes), device)
@@ -212,6 +215,7 @@ class PriorTracker:
             inspect(Audit(self.inputs, table.device), table, "logits")
         log_probs = self._reader.log_probs(table)
         prior = self._current_mix().clamp(min=1e-3 / self.num_classes)  # rule no class out
+        prior = with_unseen_classes(prior, self._source_prior)
         corrected = self._reader.calibration.log_likelihood(log_probs) + prior.log()
         corrected = corrected.where(log_probs[:, :1].isfinite(), torch.nan)
         return as_result(corrected.log_softmax(1), device)

@@ -14,6 +14,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from ..core.randomness import drawn
 from .internals import loader_over, undistributed
 from .isolation import generators_kept
 
@@ -99,7 +100,7 @@ def random_part(items: list[Any], count: int, seed: int) -> list[Any]:
     """`count` of `items` at random, in their order; the first ones of sorted data would mislead."""
     if len(items) <= count:
         return items
-    chosen = torch.randperm(len(items), generator=torch.Generator().manual_seed(seed))[:count]
+    chosen = drawn(torch.randperm, len(items), seed=seed, device="cpu")[:count]
     return [items[index] for index in chosen.sort().values.tolist()]
 
 
