@@ -174,14 +174,17 @@ class Estimate:
         return self._findings.calibration
 
     @plain_torch()
-    def corrector(self) -> Corrector:
-        """`correct` as a plain module, for export: scores [..., K] to log-probabilities."""
+    def corrector(self, *, shifted: bool = True) -> Corrector:
+        """`correct` as a plain module, for export: scores [..., K] to log-probabilities.
+
+        With `shifted=False` it only calibrates, for the source's mix.
+        """
         if self.inputs == "features":
             raise ValueError(
                 'an estimate from inputs="features" knows no classifier. Use '
                 "labelshift_torch.correct(logits, found.source_prior, found.target_prior)."
             )
-        mix = self._widen(self._findings.posterior.rows_mix)
+        mix = self._widen(self._findings.posterior.rows_mix) if shifted else self.source_prior
         mix = with_unseen_classes(mix, self.source_prior)
         return Corrector(copy.deepcopy(self.calibration), mix, self.inputs)
 
