@@ -121,7 +121,7 @@ def _aligned(batch: Any, example: Any, label_path: Path) -> Any:
     key, slots = label_path[0], children(example)
     given = children(batch) or ({} if batch is None else {0: batch})
     by_name = any(isinstance(name, str) and name in slots for name in given)
-    if by_name or (len(given) >= len(slots) and all(name in given for name in slots)):
+    if by_name or (all(name in given for name in slots) and not _is_reordered(given, slots, key)):
         parts = given
     else:
         free = [name for name in slots if name != key or len(label_path) > 1]
@@ -129,12 +129,40 @@ def _aligned(batch: Any, example: Any, label_path: Path) -> Any:
         if len(free) == 1 and children(slots[free[0]]) and not _alike(values[0], slots[free[0]]):
             values = [batch]  # the inputs are a container themselves, and came without a wrapper
         parts = {}
+        none_fits_first = not any(_alike(v, slots[name]) for v in values for name in free[:1])
         for value in values:
-            fitting = [name for name in free if _alike(value, slots[name])] or free[: not parts]
+            fitting = [name for name in free if _alike(value, slots[name])]
+            fitting = fitting or free[: none_fits_first and not parts]
             if fitting:
                 parts[fitting[0]] = value
                 free.remove(fitting[0])
     return rebuilt(example, {**parts, key: _aligned(parts.get(key), slots[key], label_path[1:])})
+
+
+def _is_reordered(given: dict[Any, Any], slots: dict[Any, Any], label_key: Any) -> bool:
+    """Whether the inputs are all there but in other places, as in (id, x) for (x, y)."""
+    inputs = {key: s for key, s in slots.items() if key != label_key and isinstance(s, Tensor)}
+    return not all(_alike(given[key], slot) for key, slot in inputs.items()) and all(
+        any(_alike(part, slot) for part in given.values()) for slot in inputs.values()
+    )
+
+
+def first_difference(batch: Any, example: Any) -> str | None:
+    """Where a target batch's tensors are unlike those of the validation batch `example`."""
+    for path, ours in tensors(batch).items():
+        theirs = fetch(example, path)
+        if isinstance(theirs, Tensor) and (
+            ours.dtype != theirs.dtype or ours.shape[1:] != theirs.shape[1:]
+        ):
+            return (
+                f"The target gives {ours.dtype} {list(ours.shape)} for {spelled(path)}, "
+                f"where validation has {theirs.dtype} {list(theirs.shape)}"
+            )
+    return None
+
+
+def spelled(path: Path) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)
 
 
 def _alike(one: Any, other: Any) -> bool:

@@ -47,7 +47,7 @@ class LabelShiftCallback(Callback):
         logits_fn: `(module, batch)` to logits, where they cannot be found.
         labels_fn: `batch` to class indices, where they cannot be found.
         mask_fn: `batch` to a mask that is True for the rows, tokens or pixels that count.
-        inputs: "probabilities" if the module returns those and no validation loss shows it.
+        inputs: "probabilities" if the module returns one a row and no validation loss shows it.
         class_names: Names for the report and the plots.
         seed: Seeds the callback's own sampling. Training's random streams are never touched.
 

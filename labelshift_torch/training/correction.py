@@ -18,11 +18,7 @@ from .scores import ScoreForm
 
 def corrector(memory: Memory) -> Corrector:
     """For the target's mix; while the label-shift check holds the weights, for the source's."""
-    estimate = memory.required_estimate()
-    found = estimate.corrector()
-    return (
-        Corrector(found.calibration, estimate.source_prior, found.inputs) if memory.held else found
-    )
+    return memory.required_estimate().corrector(shifted=not memory.held)
 
 
 def corrected(memory: Memory, logits: Array) -> Tensor:

@@ -27,11 +27,13 @@ class Fitting:
         self._session, self._trainer, self._memory = session, session.trainer, session.memory
         self._module, memory = session.reader.module, session.memory
         self._loader_mark: object = None
+        self._named_untrained: set[int] = set()
         resumed = resumed and not session.target_has_changed()
         if not resumed:
             if session.model_has_changed():
                 memory.applied_weights = None
             memory.history, memory.validations, memory.label_counts = [], 0, None
+            memory.untrained = []
         survey = session.own_survey(with_target=not resumed, wiring_only=resumed)
         wiring = session.reader.wiring
         assert wiring is not None
@@ -41,7 +43,7 @@ class Fitting:
         if memory.label_counts is not None:
             self.mix.load_state_dict(memory.label_counts)
         self._epoch_is_complete = False
-        session.train_prior = lambda guess: self.mix.prior(self._epoch_is_complete, guess)
+        session.train_prior = self._train_prior
         if not resumed:
             session.conclude(survey, True, fingerprint(self._module), tolerant=False)
             self._announce()
@@ -52,6 +54,25 @@ class Fitting:
             session.conclude(session.own_survey(due), due, fingerprint(self._module), tolerant=True)
         self.trained_since_validation = self.has_trained = False
         self._steps = self._weighting(patches) if session.settings.reweight else None
+
+    def _train_prior(self, guess: Tensor | None) -> Tensor | None:
+        prior = self.mix.prior(self._epoch_is_complete, guess)
+        if prior is not None and self._session.settings.train_prior is None:
+            self._memory.untrained = self.mix.unseen
+        return prior
+
+    def _warn_of_untrained_classes(self) -> None:
+        estimate = self._memory.required_estimate()
+        new = set(self._memory.untrained) - set(estimate.unestimated) - self._named_untrained
+        if new and self.mix.saw_all_rows and self._steps and not self._trainer.fast_dev_run:
+            self._named_untrained |= new
+            names = estimate.class_names
+            warnings.warn(
+                f"LabelShiftCallback: {len(new)} classes have validation rows but no training row, "
+                "so no weight can teach them. They keep a weight of 1, and the others average 1: "
+                + ", ".join(names[index] for index in sorted(new)[:10]),
+                stacklevel=1,
+            )
 
     def _announce(self) -> None:
         for logger in self._trainer.loggers:
@@ -155,10 +176,12 @@ class Fitting:
         if prior is not None and (known is None or not torch.allclose(prior, known, 1e-9, 0)):
             self._session.adopt(memory.estimate.relative_to(prior), memory.held)
             memory.train_prior = prior
+        self._warn_of_untrained_classes()
 
     def end(self) -> None:
         """Steps after the last validation, or weight averaging, leave the calibration stale."""
         self.note_progress()
+        self._warn_of_untrained_classes()
         if self._session.model_has_changed():
             survey = self._session.own_survey(with_target=False)
             self._session.conclude(survey, False, fingerprint(self._module), tolerant=True)

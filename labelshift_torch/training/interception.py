@@ -22,7 +22,13 @@ from .internals import keep_compiler_tables_clean
 from .losses import LossCall
 
 Handler = Callable[[LossCall], Tensor]
-_NAMES = ("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits")
+LOSS_NAMES = (
+    "cross_entropy",
+    "nll_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+)
+_FIRST_ONLY = (Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.expand_as, Tensor.__getitem__)
 
 
 class _Current:
@@ -59,10 +65,10 @@ def _stand_in(name: str) -> Callable[..., Tensor]:
     return loss
 
 
-_NAMESPACE, _in_place = vars(functional), itemgetter(*_NAMES)
-_ORIGINALS = {name: getattr(functional, name) for name in _NAMES}
+_NAMESPACE, _in_place = vars(functional), itemgetter(*LOSS_NAMES)
+_ORIGINALS = {name: getattr(functional, name) for name in LOSS_NAMES}
 _USUAL = _in_place(_NAMESPACE)
-_STAND_INS = {name: _stand_in(name) for name in _NAMES}
+_STAND_INS = {name: _stand_in(name) for name in LOSS_NAMES}
 
 
 class Intercepting:
@@ -77,7 +83,7 @@ class Intercepting:
             keep_compiler_tables_clean()
             found = _in_place(_NAMESPACE)
             self._functions = (
-                _ORIGINALS if found == _USUAL else dict(zip(_NAMES, found, strict=True))
+                _ORIGINALS if found == _USUAL else dict(zip(LOSS_NAMES, found, strict=True))
             )
             _NAMESPACE.update(_STAND_INS)
         current.handler = self._handler
@@ -96,7 +102,7 @@ class Rerouting(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not current.busy:
             # torch names a function here by its global, which is the stand-in while that is in.
-            for name in _NAMES:
+            for name in LOSS_NAMES:
                 if func is _STAND_INS[name] or func is _ORIGINALS[name]:
                     self.needed = True
                     return _STAND_INS[name](*args, **(kwargs or {}))
@@ -106,8 +112,7 @@ class Rerouting(TorchFunctionMode):
 class Provenance(Rerouting):
     """Also follows which tensors are computed from the values of `roots`."""
 
-    _SHAPE_ONLY = (torch.ones_like, torch.zeros_like, torch.full_like, torch.empty_like)
-    _FIRST_ONLY = (Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.expand_as, Tensor.__getitem__)
+    SHAPE_ONLY = (torch.ones_like, torch.zeros_like, torch.full_like, torch.empty_like)
 
     def __init__(self, roots: Iterable[Tensor]) -> None:
         super().__init__()
@@ -118,14 +123,18 @@ class Provenance(Rerouting):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
-        if self._derived and not current.busy and func not in self._SHAPE_ONLY:
-            sources = _tensors_among([*args, *(kwargs or {}).values()])
-            if func in self._FIRST_ONLY and not _is_lookup(func, args):
-                sources = sources[:1]
+        if self._derived and not current.busy and func not in self.SHAPE_ONLY:
+            sources = value_sources(func, args, kwargs)
             if any(source in self for source in sources):
                 written = args[0] if func is Tensor.__setitem__ else result
                 self._derived.update({id(part): part for part in _tensors_among([written])})
         return result
+
+
+def value_sources(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """The arguments whose values go into the result of a torch call."""
+    sources = _tensors_among([*args, *(kwargs or {}).values()])
+    return sources[:1] if func in _FIRST_ONLY and not _is_lookup(func, args) else sources
 
 
 def _is_lookup(func: Any, args: Any) -> bool:

@@ -35,7 +35,11 @@ def validation_loop(trainer: Any) -> Any:
 def prepared_validation_loaders(trainer: Any) -> list[Any]:
     """The validation loaders with their distributed samplers, set up early if need be."""
     loop = validation_loop(trainer)
-    if loop._combined_loader is None and trainer.state.fn == "fit":
+    if (
+        loop._combined_loader is None
+        and trainer.state.fn == "fit"
+        and loop._data_source.is_defined()
+    ):
         loop.setup_data()
     combined = loop._combined_loader
     if combined is None:

@@ -53,6 +53,13 @@ def of_each_kind(match: Match) -> list[Match]:
     return [match, match._replace(form=replace(match.form, inputs="probabilities"))]
 
 
+def holds_probabilities(match: Match) -> bool:
+    rows = match.form.rows(match.form.scores(match.output))
+    if rows.ndim == 1 or not len(rows) or rows.min() < 0:
+        return False
+    return bool((rows.float().sum(1) - 1).abs().max() < (0.02 if rows.dtype.itemsize < 4 else 1e-4))
+
+
 def fits(form: ScoreForm, loss: LossCall) -> bool:
     if loss.binary:
         return form.class_dim is None

@@ -18,6 +18,7 @@ class Memory:
     weights: Tensor | None = None
     history: list[Tensor] = field(default_factory=list)
     train_prior: Tensor | None = None
+    untrained: list[int] = field(default_factory=list)  # classes with no row in `train_prior`
     label_counts: State | None = None
     applied_weights: Tensor | None = None  # the β that the model has been trained with
     validations: int = 0
@@ -36,9 +37,11 @@ class Memory:
     def required_outlets(self) -> dict[str, ScoreForm]:
         if not self.outlets:
             raise ValueError(
-                "The logits are not the direct output of the module or of one of its submodules, "
-                "so they cannot be corrected in place. Return them from forward, or call "
-                "callback.correct(logits) on what the module, or logits_fn, gives."
+                "The logits are not one direct output of the module or of one of its submodules, "
+                "so they cannot be corrected in place. Return them from forward, or name them with "
+                "logits_fn=lambda module, batch: ... . If they are computed from outputs, leave "
+                "correct=False and call callback.correct(logits) on what the module, or logits_fn, "
+                "gives."
             )
         return self.outlets
 

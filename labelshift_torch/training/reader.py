@@ -10,13 +10,24 @@ import torch
 from torch import Tensor, nn
 
 from ..core.inputs import as_tensor
-from .batches import Path, copied, fetch, label_candidates, like_validation, tensors
+from .batches import (
+    Path,
+    copied,
+    fetch,
+    first_difference,
+    label_candidates,
+    like_validation,
+    spelled,
+    tensors,
+)
 from .interception import Provenance
 from .internals import before_batch_transfer
 from .isolation import Replaced, eager, modes_kept, own_randomness, side_effects_undone
+from .rivals import USE_LABELS_FN, USE_LOGITS_FN
 from .settings import Settings
 from .trace import Snapshot, Trace
-from .wiring import USE_LABELS_FN, USE_LOGITS_FN, Wiring, discover, is_padding
+from .usage import Usage, usage_of
+from .wiring import Wiring, discover, is_padding
 
 
 class ScoredRows(NamedTuple):
@@ -37,6 +48,7 @@ class Reader:
         self.example: Any = None  # a validation batch as its loader yields it
         self.loader_count = 1
         self._site: nn.Module = self.module
+        self._usage: Usage | None = None
 
     def adopt(self, wiring: Wiring) -> None:
         self.wiring = wiring
@@ -50,7 +62,7 @@ class Reader:
         return self._trainer.strategy.batch_to_device(batch, dataloader_idx=index)
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, always_undo: bool = False) -> Iterator[None]:
         """The state of a validation run, for a pass of our own that leaves no trace."""
         state = self._trainer.state
         with ExitStack() as stack:
@@ -61,7 +73,8 @@ class Reader:
                 self._trainer.validating = True
                 self.module.on_validation_model_eval()
                 stack.callback(self.module.on_validation_model_train)
-            if self.wiring is None or (self.wiring.site is not None and not self.wiring.arguments):
+            wiring = self.wiring
+            if always_undo or wiring is None or (wiring.site is not None and not wiring.arguments):
                 stack.enter_context(side_effects_undone(self.module))
             with torch.no_grad(), eager():
                 yield
@@ -97,7 +110,13 @@ class Reader:
                 trace.record(lambda: self.module(*inputs[:1]), autocast)
         try:
             wiring, logits = discover(
-                trace, snapshot, labels, settings.inputs, settings.labels_fn is not None, given
+                trace,
+                snapshot,
+                labels,
+                settings.inputs,
+                settings.labels_fn is not None,
+                self._step_usage,
+                given,
             )
         except ValueError as error:
             raise error from failure
@@ -106,6 +125,14 @@ class Reader:
         if is_new and wiring.sees_labels:
             self._check_that_labels_do_not_matter()
         return output, self._rows(wiring.form.scores(logits), before, labels[wiring.label_path])
+
+    def _step_usage(self) -> Usage:
+        """From one more step of our own, as watching every operation can change the kernels run."""
+        if self._usage is None:
+            with self.evaluating(always_undo=True):
+                batch = self.prepared(copied(self.example, clone=True))
+                self._usage = usage_of(self.module, batch, lambda: self._validation_step(batch, 0))
+        return self._usage
 
     def watch(self, batch: Any, step: Callable[[], Any]) -> tuple[Any, ScoredRows]:
         """Run Lightning's `step`, and take the batch's logits from it."""
@@ -127,8 +154,18 @@ class Reader:
 
     def target_rows(self, raw_batch: Any, batch_idx: int) -> ScoredRows:
         assert self.wiring is not None
-        batch = self.prepared(like_validation(raw_batch, self.example, self._raw_label_path()))
-        return self._rows(self._forward(batch, batch_idx), batch, None)
+        shaped = like_validation(raw_batch, self.example, self._raw_label_path())
+        try:
+            batch = self.prepared(shaped)
+            return self._rows(self._forward(batch, batch_idx), batch, None)
+        except (RuntimeError, IndexError) as error:
+            difference = first_difference(shaped, self.example)
+            if difference is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ValueError(
+                f"The model failed on a batch of the target ({error}). {difference}. Pass as "
+                "target the inputs alone, or batches with the layout and dtypes of validation's."
+            ) from error
 
     def labels(self, batch: Any) -> Tensor:
         if self._settings.labels_fn is not None:
@@ -197,9 +234,8 @@ class Reader:
             return argument
         value = fetch(batch, argument)
         if value is None:
-            keys = "".join(f"[{key!r}]" for key in argument)
             raise ValueError(
-                f"validation_step gives the model batch{keys}, "
+                f"validation_step gives the model {spelled(argument)}, "
                 "which a target batch lacks. Give target batches the same inputs."
             )
         return value
@@ -227,14 +263,14 @@ class Reader:
             raise ValueError(f"logits_fn must return a tensor; got {type(output).__name__}")
         return output
 
-    def _validation_step(self, batch: Any, batch_idx: int) -> None:
+    def _validation_step(self, batch: Any, batch_idx: int) -> Any:
         parameters = inspect.signature(self.module.validation_step).parameters.values()
         names = [p.name for p in parameters if p.kind is not p.VAR_KEYWORD]
         args = [batch, batch_idx][: 1 + (len(names) > 1 and names[1] != "dataloader_idx")]
         if self.loader_count > 1:
             args.append(self._settings.source_loader)
         with self._step_context():
-            self.module.validation_step(*args)
+            return self.module.validation_step(*args)
 
     def _step_context(self) -> Any:
         return self._trainer.precision_plugin.val_step_context()

@@ -22,6 +22,7 @@ from .reader import Reader
 from .settings import Settings
 from .survey import Survey
 from .target import NoTargetError, Target, declared_loader, separate_loaders
+from .train_mix import over_seen_rows
 
 CHECK_LEVEL = 0.01
 HELD = 'Using the estimate could cost accuracy, so the weights are held at 1; check="warn" uses it.'
@@ -144,6 +145,7 @@ class Session:
         memory, settings = self.memory, self.settings
         if memory.weights is not None and len(memory.weights) != statistics.num_classes:
             memory.history, memory.applied_weights, prior = [], None, None
+            memory.untrained = []
         estimate = statistics.estimate(
             train_prior=prior if settings.train_prior is None else settings.train_prior,
             applied_weights=memory.applied_weights,
@@ -177,11 +179,13 @@ class Session:
     def adopt(self, estimate: Estimate, held: bool, damp: bool = False) -> None:
         memory, settings = self.memory, self.settings
         weights = estimate.safe_weights if settings.shrink else estimate.weights
+        weights = over_seen_rows(weights, estimate.source_prior, memory.untrained)
         if damp and settings.shrink and settings.reweight:
             assert memory.weights is not None and memory.estimate is not None
             weights = damped(
                 weights, estimate.source_prior, memory.weights, memory.estimate.source_prior
             )
+            weights = over_seen_rows(weights, estimate.source_prior, memory.untrained)
         if not weights.isfinite().all():
             raise ValueError("the estimated weights are not finite")
         weights = moved(torch.ones_like(weights) if held else weights, weights.device)

@@ -13,6 +13,11 @@ from .interception import Intercepting, Rerouting
 from .isolation import eager, wrapped
 from .weighting import NOTHING_WEIGHTED, Weigher
 
+ON_OTHER_LABELS = (
+    " This step has a loss over as many classes, but not on the part of the batch that was taken "
+    "for the labels. If it is the class loss, pass labels_fn=lambda batch: ..., which returns them."
+)
+
 
 def for_the_loss(weights: Tensor, trainer: Any) -> Tensor:
     """A copy of `weights` on the module's device, in the precision that its losses have."""
@@ -88,7 +93,8 @@ class StepWeighting:
         if not (weigher.count if audit is None else audit.reached):
             if weigher.excused:
                 return
-            raise RuntimeError(NOTHING_WEIGHTED.format(classes=weigher.classes))
+            cause = ON_OTHER_LABELS if audit is not None and audit.passed_over else ""
+            raise RuntimeError(NOTHING_WEIGHTED.format(classes=weigher.classes) + cause)
         if audit is None:
             self.audit_next = weigher.count not in self._audited_counts
             return

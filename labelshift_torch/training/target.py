@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from ..core.inputs import as_tensor
 from .batches import is_label_name, tensors
@@ -106,7 +106,7 @@ def batch_rows(batch: Any) -> int:
 
 def _first_input(batch: Any) -> float:
     inputs = (part for path, part in tensors(batch).items() if not any(map(is_label_name, path)))
-    row = torch.atleast_1d(next(inputs, torch.zeros(())))[:1]
+    row = torch.atleast_1d(max(inputs, key=Tensor.dim, default=torch.zeros(())))[:1]
     return float(row.cpu().double().nan_to_num().abs().sum())
 
 
@@ -136,11 +136,23 @@ class _Rows(Dataset):
         return self._rows[indices]
 
 
+def _are_columns(source: Any) -> bool:
+    """Whether this is like (X, y): arrays of one length that cannot be batches of one input."""
+    return (
+        isinstance(source, tuple | list)
+        and all(isinstance(part, Tensor | np.ndarray) and part.ndim for part in source)
+        and len({len(part) for part in source}) == 1
+        and len({(part.ndim, "float" in str(part.dtype)) for part in source}) > 1
+    )
+
+
 def _as_loader(source: Any) -> Any:
     if isinstance(source, Tensor | np.ndarray):
         return DataLoader(
             _Rows(as_tensor(source, "target")), BATCH_ROWS, collate_fn=torch.as_tensor
         )
+    if _are_columns(source):
+        source = TensorDataset(*(as_tensor(column, "target") for column in source))
     if isinstance(source, Dataset) or not hasattr(source, "__iter__"):
         return DataLoader(source, BATCH_ROWS)
     return list(source) if isinstance(source, tuple) else source

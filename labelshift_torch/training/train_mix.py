@@ -61,6 +61,8 @@ class TrainMix:
         self._expected: Tensor | None = None
         self._rows, self._is_exact = 0.0, False
         self._last_epoch: Tensor | None = None
+        self.unseen: list[int] = []  # the classes with no row behind the latest `prior`
+        self.saw_all_rows = False  # whether that was from a whole epoch, so that they have none
 
     def expect(self, census: Census, ignored: tuple[int, ...]) -> None:
         counts = self.counter.counts().zero_() if census.counts is None else census.counts
@@ -101,6 +103,9 @@ class TrainMix:
             counts = seen
         if counts is None:
             return None
+        self.unseen = (counts == 0).nonzero()[:, 0].tolist()
+        whole_epoch = complete or self._last_epoch is not None
+        self.saw_all_rows = whole_epoch if counts is seen else self._is_exact
         counts = counts.where(counts > 0, LEAST_COUNT)
         return counts / counts.sum()
 
@@ -110,6 +115,19 @@ class TrainMix:
     def load_state_dict(self, state: State) -> None:
         self.counter.add(state["so_far"], None)
         self._last_epoch = state["last_epoch"]
+
+
+def over_seen_rows(weights: Tensor, prior: Tensor, unseen: list[int]) -> Tensor:
+    """`weights` that average 1 over the training rows, and 1 for the classes that have none.
+
+    The target's share of those classes would otherwise be missing from every step's loss.
+    """
+    if not unseen:
+        return weights
+    seen = torch.ones_like(weights, dtype=torch.bool)
+    seen[unseen] = False
+    mean = (weights * prior)[seen].sum() / prior[seen].sum()
+    return (weights / mean).where(seen & (mean > 0), 1)
 
 
 def _differ(seen: Tensor, expected: Tensor, labels_a_row: float) -> bool:

@@ -1,28 +1,29 @@
 """Works out from one validation step where a module's logits and labels are."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .batches import Path, is_label_name
+from .batches import Path
 from .losses import LossCall
 from .matching import (
     Match,
     disagreement,
     fits,
     fitting_pairs,
+    holds_probabilities,
     kept_rows,
     log_prob_rows,
     loss_rows,
     of_each_kind,
 )
+from .rivals import USE_LABELS_FN, USE_LOGITS_FN, settled_output, with_settled_labels
 from .scores import ScoreForm
 from .trace import ModuleCall, Snapshot, Trace
-
-USE_LOGITS_FN = "Pass logits_fn=lambda module, batch: ..., which returns a batch's logits."
-USE_LABELS_FN = "Pass labels_fn=lambda batch: ..., which returns a batch's class indices."
+from .usage import Usage, follows_logits
 
 Argument = Path | bool | str | None  # a part of the batch, or a constant
 
@@ -59,27 +60,36 @@ def discover(
     labels: dict[Path | None, Tensor],
     inputs: str | None,
     labels_are_given: bool,
+    usage: Callable[[], Usage],
     given_output: Any = None,
 ) -> tuple[Wiring, Any]:
     """The wiring, and the output that holds this batch's logits.
 
     `labels` are the candidates, likeliest first. `given_output` is what `logits_fn` returned.
-    The step's own loss, where it has one, is the evidence; without it, shapes and convention are.
+    The step's own loss, where it has one, is the evidence; without it, shapes are. Only where
+    those leave rivals is `usage` asked.
     """
     outputs = [(call, call.output) for call in reversed(trace.calls)]
     matches = list(fitting_pairs(outputs, labels, batch))
-    loss = None
+    is_prediction = True
     if given_output is None:
-        found, loss = _by_loss(matches, trace.losses, labels_are_given)
-        match = found or _by_convention(matches, trace.module)
-        reference = None if loss is None else loss_rows(loss)
+        with_loss = _by_loss(matches, trace.losses, labels_are_given)
+        rivals = [match for match, _ in with_loss]
+        rivals = rivals or with_settled_labels(_outermost(matches, trace.module), usage)
+        match, is_prediction = settled_output(rivals, usage, batch, bool(with_loss))
+        loss = next((loss for rival, loss in with_loss if rival is match), None)
     else:
-        given = list(fitting_pairs([(None, given_output)], labels, batch))
-        match = _by_convention(given, trace.module)
-        reference = log_prob_rows(match)
+        given = _outermost(list(fitting_pairs([(None, given_output)], labels, batch)), trace.module)
+        pairs = [(m, c) for m in given for c in trace.losses if kept_rows(m, c) is not None]
+        pairs = [(m, c) for m, c in pairs if disagreement(m, loss_rows(c), c) <= 1] or pairs
+        match = with_settled_labels([m for m, _ in pairs] or given, usage)[0]
+        loss = next((c for m, c in pairs if m is match), None)
         matches = [other for other in matches if other.labels is match.labels]
-        loss = next((c for c in trace.losses if kept_rows(match, c) is not None), None)
-    outlets = _outlets(match, matches, reference, loss if given_output is None else None)
+    witness = loss if given_output is None else None
+    if inputs is None and match.form.inputs == "logits" and holds_probabilities(match):
+        # Even if a loss takes them for logits, as when a softmax is fed to cross_entropy.
+        match, witness = match._replace(form=replace(match.form, inputs="probabilities")), None
+    outlets = _outlets(match, matches, witness) if is_prediction else {}
     if inputs is not None:
         match = match._replace(form=replace(match.form, inputs=inputs))
         outlets = {name: replace(form, inputs=inputs) for name, form in outlets.items()}
@@ -106,39 +116,45 @@ def discover(
 
 def _by_loss(
     matches: list[Match], losses: list[LossCall], labels_are_given: bool
-) -> tuple[Match | None, LossCall | None]:
-    """The output and labels that went into one of the step's losses."""
-    for first in matches:
+) -> list[tuple[Match, LossCall]]:
+    """The outputs that went into a loss on the likeliest labels that have one, the last first."""
+    for labels in {id(match.labels): match.labels for match in matches}.values():
+        found: list[tuple[Match, LossCall]] = []
         for order, loss in enumerate(losses):
-            if kept_rows(first, loss) is None:
-                continue
             rivals = [
-                variant
+                match
                 for match in matches
-                if match.labels is first.labels and kept_rows(match, loss) is not None
+                if match.labels is labels and kept_rows(match, loss) is not None
                 if match.call is not None and match.call.losses_before <= order
-                for variant in of_each_kind(match)
             ]
-            errors = [disagreement(match, loss_rows(loss), loss) for match in rivals]
-            if rivals and min(errors) <= 1:
-                least = max(min(errors), 0.01)
-                return next(m for m, e in zip(rivals, errors, strict=True) if e <= least), loss
-            if rivals:  # scaled or averaged on the way; still a classifier's output
-                return rivals[0], loss
+            found = [(match, loss) for match in _given_to(loss, rivals)] + found
+        if found:
+            return found
     if not labels_are_given and any(fits(m.form, loss) for m in matches[:1] for loss in losses):
         raise ValueError(
             f"The loss in validation_step is not on labels as the batch holds them. {USE_LABELS_FN}"
         )
-    return None, None
+    return []
 
 
-def _by_convention(matches: list[Match], module: nn.Module) -> Match:
-    """The last output with a score vector for each of the likeliest labels."""
+def _given_to(loss: LossCall, rivals: list[Match]) -> list[Match]:
+    variants = [variant for match in rivals for variant in of_each_kind(match)]
+    errors = [disagreement(match, loss_rows(loss), loss) for match in variants]
+    if variants and min(errors) <= 1:
+        least = max(min(errors), 0.01)
+        return [next(m for m, e in zip(variants, errors, strict=True) if e <= least)]
+    # Scaled or averaged on the way; still a classifier's output.
+    return [m for m in rivals if m.call is not None and m.call.parent is None] or rivals[:1]
+
+
+def _outermost(matches: list[Match], module: nn.Module) -> list[Match]:
+    """The matches on what the step itself gets from a model."""
+    parts = dict(module.named_modules())
     matches = [
         match
         for match in matches
         if match.call is None
-        or (match.call.parent is None and not _follows_logits(module, match.call.name))
+        or (match.call.parent is None and not follows_logits(parts[match.call.name]))
     ]
     if not matches:
         raise ValueError(
@@ -146,25 +162,11 @@ def _by_convention(matches: list[Match], module: nn.Module) -> Match:
             "batch. Each row (or token, or pixel) must have exactly one class. "
             f"{USE_LOGITS_FN} {USE_LABELS_FN}"
         )
-    path = matches[0].label_path
-    rivals = {match.label_path for match in matches}
-    if len(rivals) > 1 and path and path != (1,) and not is_label_name(path[-1]):
-        raise ValueError(f"Several parts of the batch could be the labels. {USE_LABELS_FN}")
-    return matches[0]
+    return matches
 
 
-def _follows_logits(module: nn.Module, name: str) -> bool:
-    part = dict(module.named_modules())[name]
-    home = type(part).__module__
-    return isinstance(part, nn.Softmax | nn.Sigmoid) or home.startswith(
-        ("torchmetrics", "torch.nn.modules.loss")
-    )
-
-
-def _outlets(
-    chosen: Match, matches: list[Match], reference: Tensor | None, loss: LossCall | None
-) -> dict[str, ScoreForm]:
-    reference = log_prob_rows(chosen) if reference is None else reference
+def _outlets(chosen: Match, matches: list[Match], loss: LossCall | None) -> dict[str, ScoreForm]:
+    reference = log_prob_rows(chosen) if loss is None else loss_rows(loss)
     outlets: dict[str, ScoreForm] = {}
     if disagreement(chosen, reference, loss) > 1:
         return outlets

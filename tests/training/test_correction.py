@@ -175,3 +175,13 @@ def test_correcting_twice_is_refused():
     callback = validated(model, correct=True)
     with pytest.raises(RuntimeError, match="already corrected"):
         predict(trainer(callback), model)
+
+
+def test_the_hold_keeps_a_class_that_has_no_validation_row():
+    model, (x, y) = Classifier(), rows(600, seed=7, spread=4.0)
+    with pytest.warns(UserWarning, match="held at 1"):
+        val = loader(*rows(600, (0.5, 0.5, 0), 6, spread=4.0))
+        callback = validated(model, val, target=x, correct=True)
+    corrected = torch.cat(trainer(callback).predict(model, loader(x)))
+    assert (corrected.argmax(1) == 2)[y == 2].float().mean() > 0.8
+    assert_close(corrected, callback.correct(model(x)), 1e-3)

@@ -192,6 +192,11 @@ def test_mistakes_show_before_the_first_step(settings, options, message):
     assert model.global_step == 0
 
 
+def test_a_fit_with_no_validation_loader_says_what_the_callback_needs():
+    with pytest.raises(ValueError, match="needs labelled validation rows"):
+        trainer(new_callback()).fit(Classifier(), loader(*TRAIN))
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"method": "em"}, {"reweight": "yes"}, {"every": 0}, {"check": "x"}, {"target": "data/"}],

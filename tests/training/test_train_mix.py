@@ -152,9 +152,16 @@ def test_a_given_mix_wins():
     assert_close(weights, expected_prior() / torch.tensor([0.5, 0.25, 0.25]))
 
 
-def test_a_class_that_training_lacks_has_a_finite_weight():
-    weights, _ = first_weights(loader(X[Y > 0], Y[Y > 0]))
-    assert weights.isfinite().all()
+@pytest.mark.parametrize("stream", [False, True])
+def test_weights_average_one_over_the_training_rows_when_a_class_has_none(stream):
+    x, y = X[Y > 0], Y[Y > 0]
+    train = iter(list(loader(x, y))) if stream else loader(x, y)
+    callback = new_callback(class_names=["cat", "dog", "eel"])
+    with pytest.warns(UserWarning, match="no training row.*: cat$"):
+        fit(Classifier(lr=0), callback, train=train, max_epochs=1)
+    assert_close(callback.weights[y].mean(), 1, 0.01)
+    assert_close(callback.weights[0], 1, 0.01)
+    assert callback.weights[1] > 5 * callback.weights[2]
 
 
 @pytest.mark.parametrize("balancing", [True, False])

@@ -208,6 +208,10 @@ def test_kinds_of_batch(name, change):
         [loader(TARGET[0][:100]), loader(TARGET[0][100:])],
         loader(TARGET[0], shuffle=True, drop_last=True),
         loader(TARGET[0], torch.full((400,), -7)),  # labels that would raise if read
+        TARGET,
+        (TARGET[0].numpy().copy(), TARGET[1].numpy().copy()),
+        TARGET[0].split(100),
+        loader(torch.arange(400), TARGET[0]),
     ],
     ids=lambda target: type(target).__name__,
 )
@@ -216,6 +220,12 @@ def test_kinds_of_target(target):
     found = validated(model, target=target).estimate
     assert found.num_target == 400
     assert_close(found.target_prior, expected_prior(lambda x: network()(preprocess(x))))
+
+
+@pytest.mark.parametrize("target", [TARGET[0].double(), (TARGET[0], F.one_hot(TARGET[1]).float())])
+def test_a_target_that_the_model_cannot_take_is_named(target):
+    with pytest.raises(ValueError, match=r"The target gives .* Pass as target the inputs alone"):
+        validated(Classifier(), target=target)
 
 
 def test_target_batches_pass_the_transfer_hooks_and_the_precision():
