@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .calibration_family import Family, Piece
+from .numerics import exp_in_place
 
 
 class Derivatives(NamedTuple):
@@ -56,7 +57,7 @@ def _of_piece(
     logs = family.logs(piece, parameters)
     spread = piece.rows.spread(weights).to(logs.dtype)
     peak = logs.add_(spread.log()).amax(1, keepdim=True)
-    posterior = logs.sub_(peak).clamp_(min=-40).exp_()
+    posterior = exp_in_place(logs.sub_(peak).clamp_(min=-40))
     total = posterior.sum(1, keepdim=True)
     posterior.mul_(total.reciprocal())
     value = total.log_().add_(peak).sum(dtype=torch.float64)

@@ -121,7 +121,7 @@ def in_columns_of(reference: Any, table: Any) -> Any:
 
 
 def _in_class_order(shares: Any, name: str) -> Any:
-    """A pandas Series, such as `value_counts()`, says by its index which class each share is for."""
+    """A pandas Series, such as `value_counts()`, names the class of each share in its index."""
     if not hasattr(shares, "sort_index") or shares.index.is_monotonic_increasing:
         return shares
     if set(shares.index) != set(range(len(shares))):

@@ -3,20 +3,29 @@
 import torch
 from torch import Tensor
 
+from .descent import descend
 from .inputs import Array, as_tensor
 from .numerics import as_result, plain_torch, working_device
 from .simplex import Solution, solve_simplex
 
+MANY_CLASSES = 400
+
 
 def match_moments(joint: Tensor, mean: Tensor, prior: Tensor) -> Solution:
     """argmin ‖mean − joint β‖² over β ≥ 0, priorᵀβ = 1, for [B, F, K], [B, F] and [B, K]."""
-    return solve_simplex(gram_of(joint), (mean[:, None] @ joint)[:, 0], prior)
+    free = None
+    if joint.shape[2] >= MANY_CLASSES and len(joint):
+        weights, solved = descend(joint, mean, prior)
+        if solved.all():
+            return Solution(weights, solved)
+        free = weights != 0
+    return solve_simplex(gram_of(joint), (mean[:, None] @ joint)[:, 0], prior, free)
 
 
 def gram_of(joint: Tensor) -> Tensor:
     """jointᵀ joint; for many classes, each pair of blocks is multiplied only once."""
     classes = joint.shape[2]
-    if classes < 400:
+    if classes < MANY_CLASSES:
         return joint.mT @ joint
     gram, width = joint.new_empty(len(joint), classes, classes), -(-classes // 4)
     for start in range(0, classes, width):

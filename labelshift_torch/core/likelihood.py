@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import squares
+from .numerics import exp_in_place
 from .rows import Rows
 
 SMALLEST = 1e-30  # keeps every row possible under every mix, in float32 too
@@ -25,7 +26,7 @@ class Likelihood:
     @classmethod
     def from_logs(cls, rows: Rows, logs: Tensor, bias: Tensor) -> "Likelihood":
         """From a table of log-likelihoods, which is overwritten, plus a bias [K]."""
-        table = logs.sub_(logs.amax(1, keepdim=True)).clamp_(min=-69).exp_()
+        table = exp_in_place(logs.sub_(logs.amax(1, keepdim=True)).clamp_(min=-69))
         return cls(rows, table, (bias - bias.max()).exp().clamp(min=SMALLEST**0.25))
 
     def __len__(self) -> int:

@@ -1,5 +1,6 @@
 """Where and in what precision the maths runs."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -31,6 +32,11 @@ def at_least_float32(values: Tensor) -> Tensor:
 def piece_rows(width: int, device: torch.device) -> int:
     """Rows to work on at once: what fits a CPU's cache, or hides a GPU's launch cost."""
     return max(1, (2**18 if device.type == "cpu" else 2**25) // width)
+
+
+def exp_in_place(table: Tensor) -> Tensor:
+    """exp2 is several times faster than exp on some CPUs."""
+    return table.mul_(1 / math.log(2)).exp2_()
 
 
 def row_softmax(scores: Tensor, log: bool = False) -> Tensor:

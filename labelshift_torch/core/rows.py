@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .inputs import IMPOSSIBLE
+from .numerics import exp_in_place
 
 DENSE_CLASSES = 256  # past this, a row keeps only its top scores
 TOP_SCORES = 32
@@ -48,7 +49,7 @@ class Rows:
             return cls(log_probs, width, None, labels)
         best, classes = _largest(log_probs, top)
         least = best.amin(1, keepdim=True)
-        rest = (log_probs - least).scatter_(1, classes, -math.inf).exp_().mean(1, keepdim=True)
+        rest = exp_in_place((log_probs - least).scatter_(1, classes, -math.inf)).mean(1, True)
         level = (least + (rest * width / (width - top)).log()).clamp(min=IMPOSSIBLE)
         return cls(torch.cat([best, level], 1), width, classes.int(), labels)
 

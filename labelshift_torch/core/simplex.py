@@ -36,7 +36,7 @@ def solve_simplex(
     """
     trace = gram.diagonal(dim1=1, dim2=2).sum(1, keepdim=True).clamp(min=TINY)
     gram, linear = gram / trace[..., None], linear / trace
-    free = _first_guess(gram, linear, prior) if free is None else free
+    free = torch.ones_like(prior, dtype=torch.bool) if free is None else free
     weights, converged = _pivot(gram, linear, prior, free)
     if not converged.all():
         stuck = (~converged).nonzero()[:, 0]
@@ -54,52 +54,32 @@ def _times(matrix: Tensor, vector: Tensor) -> Tensor:
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
-    return (left * right).sum(1, keepdim=True)
-
-
-def _first_guess(gram: Tensor, linear: Tensor, prior: Tensor) -> Tensor:
-    """Which weights are likely to be positive. Cheap steps here save costly factorisations."""
-    if gram.shape[1] < 400:
-        return torch.ones_like(prior, dtype=torch.bool)
-    # Accelerated projected gradient steps, each class scaled by a bound on its own curvature.
-    size = gram.diagonal(dim1=1, dim2=2).sqrt() + RIDGE
-    curvature = _times(gram.abs(), 1 / size) * size + RIDGE
-    mass, summed = prior.clamp(min=1e-12), prior.any(1, keepdim=True)
-    weights = ahead = torch.ones_like(prior)
-    for step in range(25):
-        point = ahead - (_times(gram, ahead) - linear) / curvature
-        projected = project_simplex(mass * point, mass**2 / curvature) / mass
-        previous, weights = weights, torch.where(summed, projected, point.clamp(min=0))
-        ahead = weights + step / (step + 3) * (weights - previous)
-    return weights > 0
-
-
-def _along(normal: Tensor, amount: Tensor) -> Tensor:
-    return amount / _dot(normal, normal).clamp(min=TINY)
+    return (left * right).sum(1, True)
 
 
 def _on_plane(factor: Tensor, pull: Tensor, prior: Tensor, total: Tensor | float) -> Tensor:
     """x with (factor factorᵀ) x = pull − ν prior, for the ν that makes priorᵀx = total."""
-    half = torch.linalg.solve_triangular(factor, torch.stack([pull, prior], 1).mT, upper=False)
-    free, normal = half[..., 0], half[..., 1]
-    free = free - normal * _along(normal, _dot(normal, free) - total)
-    return torch.linalg.solve_triangular(factor.mT, free[..., None], upper=True)[..., 0]
+    solved = torch.cholesky_solve(torch.stack([pull, prior], 1).mT, factor)
+    free, normal = solved.unbind(2)
+    return free - normal * ((_dot(prior, free) - total) / _dot(prior, normal).clamp(min=TINY))
 
 
-def _solve_face(gram: Tensor, linear: Tensor, prior: Tensor, free: Tensor) -> Tensor:
-    """The optimum with all weights outside `free` held at zero, and the rest of any sign."""
-    if len(free) == 1 and not free.all():  # alone, a problem can drop its held classes
-        kept = free[0].nonzero()[:, 0]
+def _solve_face(gram: Tensor, linear: Tensor, prior: Tensor, mask: Tensor | None) -> Tensor:
+    """The optimum with weights held at zero where `mask` is 0, and the rest of any sign."""
+    if mask is None:
+        system, mask = gram.clone(), torch.ones_like(prior)
+    elif len(mask) == 1 and mask.shape[1] > 200:  # large and alone, it can drop its held classes
+        kept = mask[0].nonzero()[:, 0]
         smaller = gram.index_select(1, kept).index_select(2, kept)
-        weights = _solve_face(smaller, linear[:, kept], prior[:, kept], free[:, kept])
+        weights = _solve_face(smaller, linear[:, kept], prior[:, kept], None)
         return torch.zeros_like(prior).index_copy_(1, kept, weights)
-    mask = free.to(gram.dtype)
-    system = gram.clone() if free.all() else (gram * mask[:, None]).mul_(mask[..., None])
+    else:
+        system = (gram * mask[:, None]).mul_(mask[..., None])
     system.diagonal(dim1=1, dim2=2).add_(1 - mask + RIDGE)
     factor = torch.linalg.cholesky_ex(system.mT).L
     prior = prior * mask
     weights = _on_plane(factor, (linear + RIDGE) * mask, prior, 1.0)
-    if factor.diagonal(dim1=1, dim2=2).min() < 1e-4:  # rounding would drown the ridge's choice
+    if float(factor.diagonal(dim1=1, dim2=2).min()) < 1e-4:  # rounding drowns the ridge's choice
         for _ in range(2):
             pull = _downhill(gram, linear, prior, weights, mask) * mask
             weights = weights + _on_plane(factor, pull, prior, 1 - _dot(prior, weights))
@@ -109,31 +89,30 @@ def _solve_face(gram: Tensor, linear: Tensor, prior: Tensor, free: Tensor) -> Te
 def _downhill(gram: Tensor, linear: Tensor, prior: Tensor, weights: Tensor, mask: Tensor) -> Tensor:
     """Minus the Lagrangian's gradient, with the multiplier that suits the classes in `mask`."""
     pull, normal = linear - _times(gram, weights), prior * mask
-    pull = pull - prior * _along(normal, _dot(normal, pull))
-    pull = pull + RIDGE * (1 - weights)
-    return pull - prior * _along(normal, _dot(normal, pull))
+    normal = normal / _dot(normal, normal).clamp(min=TINY)
+    # The ridge's tiny part is added last, so that rounding does not swallow it.
+    pull = pull.addcmul_(prior, _dot(normal, pull), value=-1).add_(1 - weights, alpha=RIDGE)
+    return pull.addcmul_(prior, _dot(normal, pull), value=-1)
 
 
-def _pivot(gram: Tensor, linear: Tensor, prior: Tensor, free: Tensor) -> Solution:
-    found = torch.ones_like(prior)
-    converged = torch.zeros(len(prior), dtype=torch.bool, device=prior.device)
-    index = torch.arange(len(prior), device=prior.device)
-    for _ in range(PIVOTS):
-        weights = _solve_face(gram, linear, prior, free)
-        wrong = ~(weights >= -1e-12)  # NaN counts
-        if not free.all():
-            pull = _downhill(gram, linear, prior, weights, free.to(gram.dtype))
-            wrong |= ~free & (pull > SLACK_TOLERANCE)
-        unsolved = wrong.any(1)
-        found[index], converged[index] = weights.clamp(min=0), ~unsolved
-        free, left = free ^ wrong, unsolved.nonzero()[:, 0]
-        if len(left) == 0:
-            break
-        if len(left) < len(index):
-            gram, linear, prior, free, index = (
-                part.index_select(0, left) for part in (gram, linear, prior, free, index)
-            )
-    return Solution(found, converged)
+def _pivot(
+    gram: Tensor, linear: Tensor, prior: Tensor, free: Tensor, tries: int = PIVOTS
+) -> Solution:
+    """Flip every wrong guess in `free`, and go on with the problems that had any."""
+    mask = None if free.all() else free.to(gram.dtype)
+    weights = _solve_face(gram, linear, prior, mask)
+    wrong = ~(weights >= -1e-12)  # NaN counts
+    if mask is not None:
+        wrong = wrong.where(free, _downhill(gram, linear, prior, weights, mask) > SLACK_TOLERANCE)
+    unsolved = wrong.any(1)
+    left, problem = unsolved.nonzero()[:, 0], (gram, linear, prior, free ^ wrong)
+    if tries > 1 and len(left) == len(free):
+        return _pivot(*problem, tries - 1)
+    found = Solution(weights.clamp(min=0), ~unsolved)
+    if tries > 1 and len(left):
+        gram, linear, prior, free = (part.index_select(0, left) for part in problem)
+        found.weights[left], found.converged[left] = _pivot(gram, linear, prior, free, tries - 1)
+    return found
 
 
 def _interior_point(gram: Tensor, linear: Tensor, prior: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -6,6 +6,14 @@ import torch
 from torch import Tensor
 
 
+def _add_rows(totals: Tensor, labels: Tensor, vectors: Tensor) -> None:
+    if vectors.stride(1) == 1:
+        totals.index_add_(0, labels, vectors)
+    else:  # narrow rows are laid out column by column, and are summed that way
+        columns = totals.new_zeros(totals.shape[::-1])
+        totals += columns.scatter_add_(1, labels.expand(len(columns), -1), vectors.mT).mT
+
+
 @dataclass
 class Sums:
     """All that the confusion-matrix methods need, in float64 and in memory fixed by the classes.
@@ -24,14 +32,14 @@ class Sums:
         return cls(first, torch.zeros_like(first), first.new_zeros(num_classes))
 
     def add_source(self, vectors: Tensor, labels: Tensor) -> None:
-        vectors = vectors.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
-        self.first.index_add_(0, labels, vectors)
-        self.second.index_add_(0, labels, vectors.mul_(vectors))
+        """`vectors` [n, K] are float64, and are overwritten."""
+        _add_rows(self.first, labels, vectors)
+        _add_rows(self.second, labels, vectors.mul_(vectors))
 
     def add_target(self, vectors: Tensor, mask: Tensor | None) -> None:
         if mask is not None:
             vectors = vectors.where(mask[:, None], 0)
-        self.target += vectors.double().sum(0)
+        self.target += vectors.sum(0)
 
     def merge(self, other: "Sums") -> None:
         for name, total in vars(self).items():

@@ -83,7 +83,11 @@ def _test(
     miss = gap @ residual
     if not known.all():
         # The rows of classes that validation lacks may pull the mean their way, up to a point.
-        stray = unseen[n:] @ (target_r + miss) / max(len(centred), unseen[n:].sum() / chance_share)
+        stray = (
+            unseen[n:]
+            @ (target_r + miss)
+            / (unseen[n:].sum() / chance_share).clamp(min=len(centred))
+        )
         covariance += 2 * stray.outer(stray)
     p_value, statistic, excess = _chi_square(miss, covariance, freedom)
     return p_value, statistic, (excess * float(weights.sum())) ** 0.5

@@ -11,7 +11,7 @@ from ..estimators.base import Estimator, KeptRows
 from .result import Estimate
 from .statistics import ShiftStatistics
 
-COPIED_VALUES = 2**23  # larger arrays cost more to copy than to estimate from
+COPIED_VALUES = 2**19  # copying larger arrays would add much to an estimate's time and memory
 
 
 def estimate(

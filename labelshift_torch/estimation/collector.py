@@ -116,6 +116,7 @@ class Collector:
         self._waiting: dict[str, list[Batch]] = {side: [] for side in SIDES}
         self._waiting_rows = dict.fromkeys(SIDES, 0)
         self._sums_are_lent = False
+        self._scratch = torch.empty(0, dtype=torch.float64, device=device)
 
     def check_width(self, width: int, name: str) -> None:
         self.width = self.width or width
@@ -200,15 +201,26 @@ class Collector:
         if scores.shape[1] < NARROW:  # float32 would round a row by its place in the batch
             scores = scores.double()
         vectors = row_softmax(scores) if plan.inputs == "logits" else scores / scores.sum(1, True)
+        probe = vectors[:, 0].clone() if plan.inputs == "logits" else scores.sum(1)
         for kind, sums in self.sums.items():
-            counted = vectors
-            if kind == "hard":
-                counted = torch.zeros_like(vectors).scatter_(1, scores.max(1, True).indices, 1.0)
+            if kind == "soft":
+                counted = self._in_float64(vectors)
+            else:
+                counted = torch.zeros_like(vectors, dtype=torch.float64)
+                counted.scatter_(1, scores.max(1, True).indices, 1.0)
             if labels is None:
                 sums.add_target(counted, mask)
             else:
                 sums.add_source(counted, labels)
-        return vectors[:, 0].clone() if plan.inputs == "logits" else scores.sum(1)
+        return probe
+
+    def _in_float64(self, vectors: Tensor) -> Tensor:
+        """On a CPU, fresh memory for every piece would cost more than the sums themselves."""
+        if vectors.dtype == torch.float64 or not vectors.is_cpu:
+            return vectors.double()
+        if len(self._scratch) < len(vectors):
+            self._scratch = self._scratch.new_empty(vectors.shape)
+        return self._scratch[: len(vectors)].copy_(vectors)
 
     def _sample(self, side: str, rows: Rows) -> RowSample:
         if side not in self._samples:
