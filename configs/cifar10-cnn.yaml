@@ -7,4 +7,4 @@ target:
   - {kind: tweak-one, values: [0.1, 0.3, 0.5, 0.7, 0.9]}
   - {kind: dirichlet, values: [10, 1, 0.1, 0.01]}
 corrections: [unweighted, extra-epochs, reweighted, corrected, true-weights, commonest]
-seeds: 10
+seeds: 5

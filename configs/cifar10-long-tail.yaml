@@ -7,4 +7,4 @@ source:
   - {kind: long-tail, values: [10, 50, 100]}
 target:
   - {kind: long-tail, values: [1]}
-seeds: 10
+seeds: 5

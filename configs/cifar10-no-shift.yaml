@@ -6,4 +6,4 @@ finetune: {epochs: 1, learning_rate: 0.001, augment: true}
 target:
   - {kind: none}
 corrections: [unweighted, extra-epochs, reweighted, corrected, true-weights]
-seeds: 10
+seeds: 5
