@@ -38,7 +38,7 @@ def add_logits(sums: Sums, logits: Tensor, labels: Tensor | None, mask: Tensor |
         groups = logits.new_zeros(rows, dtype=torch.long) if mask is None else (~mask).long()
     groups, order = groups.sort()
     probe, block = logits.new_empty(rows, dtype=torch.float32), 1 << (width - 1).bit_length()
-    with torch.cuda.device(logits.device):
+    with torch.cuda.device_of(logits):
         softmax_sums[(-(-rows // RUN),)](
             *(logits, order, groups, first, second, probe, rows, width, logits.stride(0)),
             RUN=RUN,
