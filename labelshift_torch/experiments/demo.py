@@ -1,6 +1,7 @@
 """`labelshift demo`: the callback on handwritten digits, with nothing to download."""
 
 from pathlib import Path
+from typing import Any
 
 from ..plots import new_figure, plot_mix, save_figure
 from .settings import DataSettings, Phase, Shift, Study
@@ -44,7 +45,11 @@ def run_demo(seed: int, plot: Path) -> None:
     found, truth = reweighted.estimate, reweighted.true_mix
     assert found is not None
     print(f"{'digit':16}" + "".join(f"{name:>6}" for name in found.class_names))
-    mixes = {"source": found.source_prior, "target, true": truth, "estimated": found.target_prior}
+    mixes: dict[str, Any] = {
+        "source": found.source_prior,
+        "target, true": truth,
+        "estimated": found.target_prior,
+    }
     for name, mix in mixes.items():
         print(f"{name:16}" + "".join(f"{share:6.2f}" for share in mix.tolist()))
     print("\nTarget accuracy, on images that neither training nor the estimate saw:")

@@ -1,6 +1,7 @@
 """Play a stream whose class mix moves, and let `PriorTracker` follow it."""
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -38,7 +39,10 @@ def play_stream(
     tracker = PriorTracker(validation, validation_labels, train_prior=bench.train_prior)
     truth = mix_path(stream, pattern, bench.train_prior, rng)
     class_sizes = np.bincount(pool_labels)
-    corrections = {"unweighted": torch.clone, "tracked": tracker.correct}
+    corrections: dict[str, Callable[..., torch.Tensor]] = {
+        "unweighted": torch.clone,
+        "tracked": tracker.correct,
+    }
     scores: dict[str, list[tuple[float, float]]] = {name: [] for name in corrections}
     tracked = np.empty_like(truth)
     for step, mix in enumerate(truth):
