@@ -17,7 +17,8 @@ def softmax_sums(
     label = tl.load(labels + start)
     total = tl.zeros([BLOCK], tl.float64)
     squares = tl.zeros([BLOCK], tl.float64)
-    for place in range(start, tl.minimum(start + RUN, rows)):
+    for offset in range(RUN):
+        place = tl.minimum(start + offset, rows - 1)  # past the end, a row that does not count
         row, own = tl.load(order + place), tl.load(labels + place)
         scores = tl.load(logits + row * stride + columns, inside, -float("inf")).to(tl.float32)
         if own != label:
@@ -29,7 +30,7 @@ def softmax_sums(
         powers = tl.exp(scores - tl.max(scores))
         mass = tl.sum(powers)
         tl.store(probe + row, mass)
-        vector = (powers * (1 / mass)).to(tl.float64)
+        vector = tl.where(start + offset < rows, powers * (1 / mass), 0.0).to(tl.float64)
         total += vector
         squares += vector * vector
     tl.atomic_add(first + label * width + columns, total, inside, sem="relaxed")

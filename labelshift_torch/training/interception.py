@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .batches import tensors
-from .internals import keep_compiler_tables_clean
+from .internals import is_fake, keep_compiler_tables_clean
 from .losses import LossCall
 
 Handler = Callable[[LossCall], Tensor]
@@ -51,7 +51,7 @@ def _stand_in(name: str) -> Callable[..., Tensor]:
     def loss(*args: Any, **kwargs: Any) -> Tensor:
         if current.handler is None or current.busy:
             return original(*args, **kwargs)
-        if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():
+        if not torch.compiler.is_dynamo_compiling() and args and is_fake(args[0]):
             # Dynamo writes a CrossEntropyLoss that is made inside compiled code, as Hugging Face
             # models do, straight into its graph. Reading a value makes it leave this call out.
             torch.equal(args[0], args[0])

@@ -5,6 +5,7 @@ import sys
 from functools import cache
 from typing import Any
 
+from torch._subclasses import FakeTensor
 from torch.utils.data import DataLoader
 
 
@@ -24,6 +25,11 @@ def _build_compiler_tables() -> None:
 
     trace_rules.get_torch_obj_rule_map()
     get_overridable_functions()
+
+
+def is_fake(tensor: object) -> bool:
+    """Whether Dynamo is only working out the shapes of a call that it will not look into."""
+    return isinstance(tensor, FakeTensor)
 
 
 def validation_loop(trainer: Any) -> Any:
