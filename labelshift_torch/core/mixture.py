@@ -10,7 +10,7 @@ from . import squares
 from .likelihood import Likelihood
 from .simplex import solve_simplex
 
-WARM_UP_CYCLES, MOST_CYCLES, MOST_NEWTON_STEPS = 3, 200, 100
+WARM_UP_CYCLES, MOST_CYCLES, MOST_NEWTON_STEPS = 6, 200, 100
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+RUNS = 16
+
 
 def _add_rows(totals: Tensor, labels: Tensor, vectors: Tensor) -> None:
     if vectors.stride(1) == 1:
@@ -39,6 +41,10 @@ class Sums:
     def add_target(self, vectors: Tensor, mask: Tensor | None) -> None:
         if mask is not None:
             vectors = vectors.where(mask[:, None], 0)
+        if vectors.is_cpu and vectors.stride(1) == 1:  # in runs, which threads keep in their cache
+            whole = len(vectors) // RUNS * RUNS
+            runs = vectors[:whole].view(RUNS, whole // RUNS, len(self.target)).sum(1)
+            vectors = torch.cat([runs, vectors[whole:]])
         self.target += vectors.sum(0)
 
     def merge(self, other: "Sums") -> None:

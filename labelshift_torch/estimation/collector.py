@@ -174,15 +174,17 @@ class Collector:
         size, probes = piece_rows(table.shape[1], self.working_device), []
         for start in range(0, len(table), size):
             piece = slice(start, start + size)
-            probes.append(
-                self._fold_piece(side, table[piece], _cut(labels, piece), _cut(mask, piece))
-            )
-        audit.scores(table, mask, torch.cat(probes))
+            rows = _by_label(table[piece], _cut(labels, piece), _cut(mask, piece))
+            probes.append(_probe(self._fold_piece(side, *rows)))
+        probe = torch.cat(probes)
+        if probe.is_cpu and not probe.isfinite().all():
+            return audit.scores(table, mask)  # which looks for the row itself
+        audit.scores(table, mask, probe[:1] if probe.is_cpu else probe)
 
     def _fold_piece(
         self, side: str, table: Tensor, labels: Tensor | None, mask: Tensor | None
     ) -> Tensor:
-        """Returns a number for each row that is finite if the row is."""
+        """Returns a table whose rows are finite where the given ones are."""
         plan = self.plan
         scores, kept = both_columns(at_least_float32(table), plan.inputs), mask
         if side == "target" and labels is not None:  # a labelled target row is only counted
@@ -191,17 +193,16 @@ class Collector:
         if plan.inputs == "features":
             rows = Rows(scores.to(torch.float32, copy=True), plan.num_classes, None, labels)
             self._sample(side, rows).add(rows, kept)
-            return rows.values.abs().amax(1)
+            return rows.values.abs().amax(1, keepdim=True)
         if plan.rows != "none":
             log_probs = normalised_logs(scores, plan.inputs)
             rows = Rows.of(log_probs.float(), plan.top, labels)
             self._sample(side, rows).add(rows, kept)
             if not self.sums:
-                return log_probs[:, 0].clone()
+                return log_probs
         if scores.shape[1] < NARROW:  # float32 would round a row by its place in the batch
             scores = scores.double()
         vectors = row_softmax(scores) if plan.inputs == "logits" else scores / scores.sum(1, True)
-        probe = vectors[:, 0].clone() if plan.inputs == "logits" else scores.sum(1)
         for kind, sums in self.sums.items():
             if kind == "soft":
                 counted = self._in_float64(vectors)
@@ -212,7 +213,7 @@ class Collector:
                 sums.add_target(counted, mask)
             else:
                 sums.add_source(counted, labels)
-        return probe
+        return vectors
 
     def _in_float64(self, vectors: Tensor) -> Tensor:
         """On a CPU, fresh memory for every piece would cost more than the sums themselves."""
@@ -295,6 +296,19 @@ class Collector:
             values, classes, labels = moved(parts, device)
             rows, keys = Rows(values, self.plan.num_classes, classes, labels), keys.to(device)
             self._sample(side, rows).add_keyed(rows, keys, seen)
+
+
+def _by_label(table: Tensor, labels: Tensor | None, mask: Tensor | None) -> Batch:
+    """CPU threads split sums by label, so in this order each sums the rows in its own cache."""
+    if labels is None or not table.is_cpu or table.shape[1] < NARROW:
+        return table, labels, mask
+    labels, order = labels.sort()
+    return table.index_select(0, order), labels, None if mask is None else mask[order]
+
+
+def _probe(table: Tensor) -> Tensor:
+    """A bad row is bad in every column. A CPU can afford to look first, and search only then."""
+    return table.sum()[None] if table.is_cpu else table[:, 0].clone()
 
 
 def _form(batch: Batch) -> tuple[object, ...]:
