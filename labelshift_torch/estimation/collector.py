@@ -1,8 +1,5 @@
 """Fold batches into sums and row samples, in pieces of the size that the device likes."""
 
-from dataclasses import dataclass, replace
-from numbers import Integral
-
 import torch
 from torch import Tensor
 
@@ -17,84 +14,18 @@ from ..core.numerics import (
     row_softmax,
     working_device,
 )
-from ..core.rows import DENSE_CLASSES, TOP_SCORES, Rows, RowSample
+from ..core.rows import Rows, RowSample
 from ..core.storage import State, moved
 from ..core.sums import Sums
-from ..estimators.base import COVARIANCE_CLASSES, Estimator, KeptRows
+from ..estimators.base import MATRIX_CLASSES, KeptRows
+from .plan import Plan
 
 SIDES = ("source", "target")
 UNLABELLED = -1
-MAX_CLASSES = 1_000_000
 MAX_WAITING_ROWS = 4096  # of one batch
 MAX_WAITING = 256  # batches; each costs host memory however small it is
-# How many numbers of each side's rows are kept: for a method that estimates from rows, and for the
-# side sample of one that does not.
-ALL_VALUES, SAMPLE_VALUES = 2**26, 2**21
-ALL_ROWS, SAMPLE_ROWS = 2**20, 50_000
 
 Batch = tuple[Tensor, Tensor | None, Tensor | None]  # scores, labels, mask
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What to collect."""
-
-    num_classes: int
-    inputs: str
-    soft: bool
-    hard: bool
-    rows: str  # "all", "sample" or "none"
-    top: int | None
-    seed: int
-
-    @classmethod
-    def for_estimator(
-        cls, estimator: Estimator, classes: int, inputs: str, keep_rows: bool, hard: bool, seed: int
-    ) -> "Plan":
-        if not isinstance(classes, Integral) or not 2 <= classes <= MAX_CLASSES:
-            raise ValueError(
-                f"the number of classes must be a whole number from 2 to {MAX_CLASSES:,}; "
-                f"got {classes!r}"
-            )
-        from_sums, scores = estimator.needs in ("soft", "hard"), inputs != "features"
-        cut = scores and classes > DENSE_CLASSES
-        plan = cls(
-            int(classes),
-            inputs,
-            soft=scores and (from_sums or classes <= COVARIANCE_CLASSES),
-            hard=scores and (hard or estimator.needs == "hard"),
-            rows="all" if not from_sums else "sample" if keep_rows else "none",
-            top=getattr(estimator, "top_scores", TOP_SCORES) if cut else None,
-            seed=int(seed),
-        )
-        plan.check_serves(estimator)
-        return plan
-
-    def check_serves(self, estimator: Estimator) -> None:
-        name, limit = estimator.name, estimator.max_classes
-        if limit is not None and self.num_classes > limit:
-            raise ValueError(
-                f"method {name!r} holds a classes × classes matrix and takes at most {limit:,} "
-                f"classes; got {self.num_classes:,}. Use method='auto' or 'mlls'."
-            )
-        if self.inputs == "features" and estimator.needs != "features":
-            raise ValueError(
-                f'method {name!r} needs class scores, but inputs="features". '
-                "Use method='mmd', 'adversarial' or 'classifier'."
-            )
-        if not {"soft": self.soft, "hard": self.hard}.get(estimator.needs, self.rows == "all"):
-            raise ValueError(
-                f"these statistics did not collect what {name!r} needs. "
-                f"Create them as ShiftStatistics(..., method={name!r})."
-            )
-
-    def collects_like(self, other: "Plan") -> bool:
-        return self == replace(other, seed=self.seed)
-
-    def capacity(self, width: int) -> int:
-        if self.rows == "all":
-            return min(ALL_ROWS, ALL_VALUES // width)
-        return min(SAMPLE_ROWS, SAMPLE_VALUES // width)
 
 
 class Collector:
@@ -130,7 +61,7 @@ class Collector:
     def add(self, side: str, table: Tensor, labels: Tensor | None, mask: Tensor | None) -> None:
         size, waiting = piece_rows(table.shape[1], self.working_device), self._waiting[side]
         batch = (table, labels, mask)
-        large = len(table) > min(size // 2, MAX_WAITING_ROWS)
+        large = len(table) > min(size // 8, MAX_WAITING_ROWS)
         if large or (waiting and _form(waiting[0]) != _form(batch)):
             self._flush(side)
         if large:
@@ -300,10 +231,11 @@ class Collector:
 
 def _by_label(table: Tensor, labels: Tensor | None, mask: Tensor | None) -> Batch:
     """CPU threads split sums by label, so in this order each sums the rows in its own cache."""
-    if labels is None or not table.is_cpu or table.shape[1] < NARROW:
+    if labels is None or not table.is_cpu or not NARROW <= table.shape[1] <= MATRIX_CLASSES:
         return table, labels, mask
-    labels, order = labels.sort()
-    return table.index_select(0, order), labels, None if mask is None else mask[order]
+    # NumPy sorts 16-bit keys by radix, in a tenth of torch's time.
+    order = torch.from_numpy(labels.short().numpy().argsort(kind="stable"))
+    return table.index_select(0, order), labels[order], None if mask is None else mask[order]
 
 
 def _probe(table: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ from ..core.numerics import as_result, plain_torch
 from ..core.storage import State, moved, stamp, unstamp
 from ..estimators.base import Estimator, Evidence, Fit, KeptRows, Noise
 from ..estimators.names import METHODS, as_estimator
-from .collector import SIDES, Collector, Plan
+from .collector import SIDES, Collector
 from .findings import Findings
+from .plan import Plan
 from .result import Estimate, checked_train_prior
 
 FORMAT_VERSION = 1
