@@ -24,7 +24,7 @@ from labelshift_torch.estimators.names import METHODS
 
 def track(val, labels, target):
     tracker = ls.PriorTracker(val[:50_000], labels[:50_000])
-    for batch in target.split(256):
+    for batch in target.split(4096):
         tracker.update(batch)
     return tracker.target_prior
 

@@ -86,31 +86,37 @@ class Collector:
     @plain_torch()
     def _fold(self, side: str, batch: Batch) -> None:
         self._own_sums()
-        table, labels, mask = (None if p is None else p.to(self.working_device) for p in batch)
-        assert table is not None
-        plan, audit, counts = self.plan, self._audits[side], self._counts[SIDES.index(side)]
-        if labels is not None:
-            labelled = mask
-            if side == "target":
-                labelled = labels != UNLABELLED if mask is None else mask & (labels != UNLABELLED)
-            labels = audit.labels(labels, plan.num_classes, labelled)
-            counts.index_add_(0, labels, torch.ones_like(labels))
-        if side == "target":
-            self._num_target += len(table) if mask is None else mask.sum()
+        table, labels, mask = batch
+        plan, audit = self.plan, self._audits[side]
         only_soft_sums = plan.rows == "none" and not plan.hard and plan.inputs == "logits"
         if only_soft_sums and fused.applies(table):
-            return audit.scores(
-                table, mask, fused.add_logits(self.sums["soft"], table, labels, mask)
-            )
-        size, probes = piece_rows(table.shape[1], self.working_device), []
+            labels = self._count(side, len(table), labels, mask)
+            audit.scores(table, mask, fused.add_logits(self.sums["soft"], table, labels, mask))
+            return
+        size = piece_rows(table.shape[1], self.working_device)
         for start in range(0, len(table), size):
             piece = slice(start, start + size)
-            rows = _by_label(table[piece], _cut(labels, piece), _cut(mask, piece))
-            probes.append(_probe(self._fold_piece(side, *rows)))
-        probe = torch.cat(probes)
-        if probe.is_cpu and not probe.isfinite().all():
-            return audit.scores(table, mask)  # which looks for the row itself
-        audit.scores(table, mask, probe[:1] if probe.is_cpu else probe)
+            scores = table[piece].to(self.working_device)
+            classes, counted = (
+                None if p is None else p[piece].to(scores.device) for p in batch[1:]
+            )
+            classes = self._count(side, len(scores), classes, counted)
+            folded = self._fold_piece(side, *_by_label(scores, classes, counted))
+            audit.scores(scores, counted, _probe(folded))
+
+    def _count(
+        self, side: str, rows: int, labels: Tensor | None, mask: Tensor | None
+    ) -> Tensor | None:
+        """Count the rows, and return their checked labels."""
+        if side == "target":
+            self._num_target += rows if mask is None else mask.sum()
+        if labels is None:
+            return None
+        if side == "target":
+            mask = labels != UNLABELLED if mask is None else mask & (labels != UNLABELLED)
+        labels = self._audits[side].labels(labels, self.plan.num_classes, mask)
+        self._counts[SIDES.index(side)].index_add_(0, labels, torch.ones_like(labels))
+        return labels
 
     def _fold_piece(
         self, side: str, table: Tensor, labels: Tensor | None, mask: Tensor | None
@@ -238,9 +244,12 @@ def _by_label(table: Tensor, labels: Tensor | None, mask: Tensor | None) -> Batc
     return table.index_select(0, order), labels[order], None if mask is None else mask[order]
 
 
-def _probe(table: Tensor) -> Tensor:
-    """A bad row is bad in every column. A CPU can afford to look first, and search only then."""
-    return table.sum()[None] if table.is_cpu else table[:, 0].clone()
+def _probe(folded: Tensor) -> Tensor | None:
+    """For `Audit.scores`. A CPU can afford to look at the total first, and search only then."""
+    if not folded.is_cpu:
+        return folded[:, 0]  # a bad row is bad in every column
+    total = folded.sum()
+    return total[None] if total.isfinite() else None
 
 
 def _form(batch: Batch) -> tuple[object, ...]:
@@ -251,7 +260,3 @@ def _form(batch: Batch) -> tuple[object, ...]:
 
 def _copy(part: Tensor | None) -> Tensor | None:
     return None if part is None else part.clone()
-
-
-def _cut(part: Tensor | None, piece: slice) -> Tensor | None:
-    return None if part is None else part[piece]
