@@ -138,11 +138,11 @@ class Collector:
             if not self.sums:
                 return log_probs
         if scores.shape[1] < NARROW:  # float32 would round a row by its place in the batch
-            scores = scores.double()
+            scores = self._in_float64(scores)
         vectors = row_softmax(scores) if plan.inputs == "logits" else scores / scores.sum(1, True)
         for kind, sums in self.sums.items():
             if kind == "soft":
-                counted = self._in_float64(vectors)
+                counted = vectors if vectors.dtype == torch.float64 else self._in_float64(vectors)
             else:
                 counted = torch.zeros_like(vectors, dtype=torch.float64)
                 counted.scatter_(1, scores.max(1, True).indices, 1.0)
@@ -152,13 +152,15 @@ class Collector:
                 sums.add_source(counted, labels)
         return vectors
 
-    def _in_float64(self, vectors: Tensor) -> Tensor:
+    def _in_float64(self, table: Tensor) -> Tensor:
         """On a CPU, fresh memory for every piece would cost more than the sums themselves."""
-        if vectors.dtype == torch.float64 or not vectors.is_cpu:
-            return vectors.double()
-        if len(self._scratch) < len(vectors):
-            self._scratch = self._scratch.new_empty(vectors.shape)
-        return self._scratch[: len(vectors)].copy_(vectors)
+        if not table.is_cpu:
+            return table.double()
+        if len(self._scratch) < table.numel():
+            self._scratch = self._scratch.new_empty(table.numel())
+        scratch, (rows, width) = self._scratch[: table.numel()], table.shape
+        laid_out = scratch.view(width, rows).mT if width < NARROW else scratch.view(rows, width)
+        return laid_out.copy_(table)
 
     def _sample(self, side: str, rows: Rows) -> RowSample:
         if side not in self._samples:
