@@ -31,15 +31,17 @@ def ours(method):
 def quapy_bootstrap(val, labels, target, _prior):
     """Resamples both sides, 25 times the validation rows and 20 times the target for each."""
     from quapy.classification.methods import MockClassifierFromPosteriors
-    from quapy.data import LabelledCollection
     from quapy.method.aggregative import BBSEsoft
     from quapy.method.confidence import AggregativeBootstrap
 
     classifier = MockClassifierFromPosteriors().fit(None, np.arange(val.shape[1]))
     base = BBSEsoft(classifier, fit_classifier=False, val_split=None)
-    peer = AggregativeBootstrap(base, 25, 20, confidence_level=LEVEL, region="intervals")
-    peer.aggregation_fit(*LabelledCollection(softmax(val, 1), labels).Xy)
-    samples = peer.aggregate_conf(softmax(target, 1))[1].samples
+    rng, samples = np.random.default_rng(0), []
+    for seed in range(25):  # its own resampling of validation rows fails in 0.2.3
+        rows = np.concatenate([rng.choice(len(val), len(val)), np.unique(labels, True)[1]])
+        peer = AggregativeBootstrap(base, 1, 20, LEVEL, "intervals", random_state=seed)
+        peer.fit(softmax(val[rows], 1), labels[rows])
+        samples.extend(peer.aggregate_conf(softmax(target, 1))[1].samples)
     return np.quantile(samples, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
 
 

@@ -8,13 +8,13 @@ from .inputs import Array, as_tensor
 from .numerics import as_result, plain_torch, working_device
 from .simplex import Solution, solve_simplex
 
-MANY_CLASSES = 400
+MANY_CLASSES = 400  # a GPU factorises so fast that small steps pay only at five times this
 
 
 def match_moments(joint: Tensor, mean: Tensor, prior: Tensor) -> Solution:
     """argmin ‖mean − joint β‖² over β ≥ 0, priorᵀβ = 1, for [B, F, K], [B, F] and [B, K]."""
     free = None
-    if joint.shape[2] >= MANY_CLASSES and len(joint):
+    if joint.shape[2] >= MANY_CLASSES * (1 if joint.is_cpu else 5) and len(joint):
         weights, solved = descend(joint, mean, prior)
         if solved.all():
             return Solution(weights, solved)
@@ -23,9 +23,9 @@ def match_moments(joint: Tensor, mean: Tensor, prior: Tensor) -> Solution:
 
 
 def gram_of(joint: Tensor) -> Tensor:
-    """jointᵀ joint; for many classes, each pair of blocks is multiplied only once."""
+    """jointᵀ joint; for many classes on a CPU, each pair of blocks is multiplied only once."""
     classes = joint.shape[2]
-    if classes < MANY_CLASSES:
+    if classes < MANY_CLASSES or not joint.is_cpu:
         return joint.mT @ joint
     gram, width = joint.new_empty(len(joint), classes, classes), -(-classes // 4)
     for start in range(0, classes, width):

@@ -12,6 +12,7 @@ from .numerics import exp_in_place
 
 DENSE_CLASSES = 256  # past this, a row keeps only its top scores
 TOP_SCORES = 32
+JOINED = 12  # parts of a sample that become one
 
 
 def _largest(table: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -155,6 +156,10 @@ class RowSample:
         self.seen += seen
         if self._held > 1.5 * self.capacity:
             self.keyed()
+        # Many small parts, kept between a model's large outputs, would pin gigabytes of freed heap.
+        while len(self._keys) >= JOINED and len(self._keys[-JOINED]) <= 2 * len(self._keys[-1]):
+            self._parts[-JOINED:] = [_joined(self._parts[-JOINED:])]
+            self._keys[-JOINED:] = [torch.cat(self._keys[-JOINED:])]
 
     def keyed(self) -> tuple[Rows, Tensor] | None:
         """The sample and its keys, masked rows still among them. No host synchronisation."""

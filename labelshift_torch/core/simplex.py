@@ -59,9 +59,14 @@ def _dot(left: Tensor, right: Tensor) -> Tensor:
 
 def _on_plane(factor: Tensor, pull: Tensor, prior: Tensor, total: Tensor | float) -> Tensor:
     """x with (factor factorᵀ) x = pull − ν prior, for the ν that makes priorᵀx = total."""
-    solved = torch.cholesky_solve(torch.stack([pull, prior], 1).mT, factor)
-    free, normal = solved.unbind(2)
-    return free - normal * ((_dot(prior, free) - total) / _dot(prior, normal).clamp(min=TINY))
+
+    def lower(vector: Tensor) -> Tensor:  # one vector at a time is a GPU's fast case
+        return torch.linalg.solve_triangular(factor, vector[..., None], upper=False)
+
+    free, normal = lower(pull), lower(prior)
+    level = (_dot(normal, free)[..., 0] - total) / _dot(normal, normal)[..., 0].clamp(min=TINY)
+    free.addcmul_(normal, level[..., None], value=-1)
+    return torch.linalg.solve_triangular(factor.mT, free, upper=True)[..., 0]
 
 
 def _solve_face(gram: Tensor, linear: Tensor, prior: Tensor, mask: Tensor | None) -> Tensor:

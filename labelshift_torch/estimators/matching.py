@@ -104,9 +104,9 @@ class DomainClassifier(_Matching):
 
 
 def _folds(side: Features, count: int, seed: int) -> Tensor:
-    """Deals rows out in the order of their scores, so that no fold depends on the rows' order."""
-    order = side.plain.amax(1).argsort() if side.rows.top else side.plain.square().sum(1).argsort()
-    return (order.argsort() + seed) % count
+    """A row's fold follows from a middle digit of its own values: not from order or rounding."""
+    digits = (side.plain.abs() + 1e-4).log().mean(1) * 30
+    return (digits.floor().long() + seed) % count
 
 
 @dataclass(frozen=True)

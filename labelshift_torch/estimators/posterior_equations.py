@@ -122,7 +122,7 @@ def _class_means(
 
 def _unseen(solver: Tensor) -> Tensor:
     """A huge variance along directions that the equations do not see, and else about 0."""
-    blind = 30 * RIDGE * solver
+    blind = 30 * squares.times(RIDGE * solver, RIDGE * solver)
     if blind.ndim == 2:
         blind = blind - blind.mean(0)
     return squares.sandwich(blind, torch.ones_like(squares.diagonal(blind)))
