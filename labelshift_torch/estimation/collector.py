@@ -144,8 +144,8 @@ class Collector:
             if kind == "soft":
                 counted = vectors if vectors.dtype == torch.float64 else self._in_float64(vectors)
             else:
-                counted = torch.zeros_like(vectors, dtype=torch.float64)
-                counted.scatter_(1, scores.max(1, True).indices, 1.0)
+                predicted = scores.max(1, True).indices
+                counted = self._in_float64(vectors).zero_().scatter_(1, predicted, 1.0)
             if labels is None:
                 sums.add_target(counted, mask)
             else:
