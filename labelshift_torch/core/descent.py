@@ -1,4 +1,4 @@
-"""Least squares on the simplex by gradient steps alone, which for many classes beats factorising."""
+"""Least squares on the simplex by gradient steps, which for many classes beat factorising."""
 
 import torch
 from torch import Tensor
