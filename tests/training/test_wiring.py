@@ -472,7 +472,8 @@ def test_batches_of_one_row():
 
 
 def test_lazy_and_scripted_layers():
-    for layer in (nn.LazyLinear(3), torch.jit.trace(network(), VAL[0])):
+    scripted = [torch.jit.trace(network(), VAL[0])] if hasattr(torch.jit, "trace") else []
+    for layer in (nn.LazyLinear(3), *scripted):
         model, callback = Classifier(lr=0), new_callback()
         model.model = layer
         fit(model, callback, num_sanity_val_steps=0, max_epochs=1)
