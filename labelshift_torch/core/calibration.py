@@ -12,7 +12,6 @@ from .calibration_map import Calibration
 from .calibration_prior import Prior
 from .inputs import check_choice
 from .likelihood import Likelihood
-from .numerics import plain_torch
 from .rows import Rows
 
 KINDS = ("none", "temperature", "bcts", "vector", "shrunk")
@@ -40,14 +39,6 @@ class FittedCalibration:
         """What the parameters' uncertainty adds to the sum of the posteriors of `rows` at `mix`."""
         found = derivatives(self.family, self.family.pieces(rows), self.parameters, mix, True)
         return squares.sandwich(found.curvature[-1], self.prior.covariance(self.curvature))
-
-
-@plain_torch()
-def fit_calibration(
-    log_probs: Tensor, labels: Tensor, kind: str = "bcts", train_prior: Tensor | None = None
-) -> Calibration:
-    """The map of `kind` for checked log-probabilities [n, K] and labels [n]."""
-    return fit_rows(Rows.of(log_probs, None, labels), kind, train_prior)
 
 
 def fit_rows(

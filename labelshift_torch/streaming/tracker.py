@@ -8,12 +8,12 @@ from torch import Tensor
 from ..core.audit import Audit
 from ..core.calibration import Calibration, fit_rows
 from ..core.correction import class_weights, with_unseen_classes
-from ..core.inputs import Array, as_prior, as_table, check_choice
+from ..core.inputs import Array, as_table, check_choice
 from ..core.numerics import as_result, plain_torch, working_device
 from ..core.rows import Rows
 from ..core.storage import PathLike, State, load_state, moved, save_state, stamp, unstamp
 from ..diagnostics.samples import at_most, sampled_source
-from ..estimation.result import Estimate
+from ..estimation.result import Estimate, checked_train_prior
 from .adaptive import FilterBank
 from .alarm import Alarm
 from .fixed import Decay, Descent, MomentMatcher, Window
@@ -62,8 +62,8 @@ class PriorTracker:
     ) -> None:
         _check_settings(mode, memory, level)
         source = sampled_source(val_logits, val_labels, inputs, VALIDATION_ROWS, 0)
-        given = source.label_counts() if train_prior is None else train_prior
-        prior = as_prior(given, "train_prior", source.num_classes, source.values.device)
+        counts = source.label_counts()
+        prior = checked_train_prior(counts if train_prior is None else train_prior, counts)
         self.mode, self.inputs = mode, inputs
         self._two_columns = (
             source.num_classes == 2 == as_table(val_logits[:1], "val_logits").shape[1]
@@ -109,11 +109,6 @@ class PriorTracker:
     ) -> None:
         assert source.labels is not None
         counts, device = source.label_counts(), prior.device
-        if ((prior == 0) & (counts > 0)).any():
-            raise ValueError(
-                "train_prior is 0 for a class that has validation rows, so its weight would be "
-                "infinite. Give it a share, or drop those rows."
-            )
         self._reader, predicted = Reader.fit(source, calibration, self.inputs)
         self._source_prior, self._audit = prior, Audit(self.inputs, device)
         self.unestimated: list[int] = (counts == 0).nonzero()[:, 0].tolist()

@@ -4,7 +4,7 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from labelshift_torch.core.calibration import KINDS, fit_calibration, fit_parameters
+from labelshift_torch.core.calibration import KINDS, fit_parameters, fit_rows
 from labelshift_torch.core.calibration_derivatives import derivatives
 from labelshift_torch.core.calibration_family import Family
 from labelshift_torch.core.rows import Rows
@@ -12,6 +12,10 @@ from labelshift_torch.core.rows import Rows
 from ..synthetic import shifted
 
 BIAS = np.array([1.0, -0.5, 0.0, 2.0])
+
+
+def fit_calibration(scores, labels, kind):
+    return fit_rows(Rows.of(scores, None, labels), kind, None)
 
 
 def biased(rows=1200):
