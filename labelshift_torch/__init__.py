@@ -4,23 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .core.correction import correct as correct
-    from .core.least_squares import solve_weights as solve_weights
-    from .core.least_squares import solve_weights_with_status as solve_weights_with_status
+    from .calibration.correction import correct as correct
     from .diagnostics.shift_tests import check_label_shift as check_label_shift
     from .diagnostics.shift_tests import detect_shift as detect_shift
-    from .estimation.arrays import estimate as estimate
-    from .estimation.result import Estimate as Estimate
-    from .estimation.statistics import ShiftStatistics as ShiftStatistics
     from .estimators.confusion import RLLS as RLLS
-    from .estimators.likelihood import MLLS as MLLS
-    from .estimators.likelihood import Auto as Auto
     from .estimators.matching import MMD as MMD
     from .estimators.matching import Adversarial as Adversarial
     from .estimators.matching import DomainClassifier as DomainClassifier
+    from .estimators.maximum_likelihood import MLLS as MLLS
+    from .estimators.maximum_likelihood import Auto as Auto
     from .plots import plot_confusion as plot_confusion
     from .plots import plot_mix as plot_mix
     from .plots import plot_weights as plot_weights
+    from .results.arrays import estimate as estimate
+    from .results.estimate import Estimate as Estimate
+    from .results.statistics import ShiftStatistics as ShiftStatistics
+    from .solvers.least_squares import solve_weights as solve_weights
+    from .solvers.least_squares import solve_weights_with_status as solve_weights_with_status
     from .streaming.tracker import PriorTracker as PriorTracker
     from .training.callback import LabelShiftCallback as LabelShiftCallback
     from .training.fixed import FixedWeights as FixedWeights
@@ -33,26 +33,26 @@ __version__ = "0.1.0"
 # Names load on first use, so that Lightning, matplotlib and even torch load only when needed.
 _HOMES = {
     "Adversarial": "estimators.matching",
-    "Auto": "estimators.likelihood",
+    "Auto": "estimators.maximum_likelihood",
     "DomainClassifier": "estimators.matching",
-    "Estimate": "estimation.result",
+    "Estimate": "results.estimate",
     "FixedWeights": "training.fixed",
     "LabelShiftCallback": "training.callback",
-    "MLLS": "estimators.likelihood",
+    "MLLS": "estimators.maximum_likelihood",
     "MMD": "estimators.matching",
     "PriorTracker": "streaming.tracker",
     "RLLS": "estimators.confusion",
-    "ShiftStatistics": "estimation.statistics",
+    "ShiftStatistics": "results.statistics",
     "check_label_shift": "diagnostics.shift_tests",
-    "correct": "core.correction",
+    "correct": "calibration.correction",
     "detect_shift": "diagnostics.shift_tests",
-    "estimate": "estimation.arrays",
+    "estimate": "results.arrays",
     "plot_confusion": "plots",
     "plot_mix": "plots",
     "plot_weights": "plots",
     "reweighted": "training.weighting",
-    "solve_weights": "core.least_squares",
-    "solve_weights_with_status": "core.least_squares",
+    "solve_weights": "solvers.least_squares",
+    "solve_weights_with_status": "solvers.least_squares",
     "unweighted": "training.weighting",
     "weighted_loss": "training.weighting",
 }

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from .estimation.result import Estimate
+    from .results.estimate import Estimate
 
 MOST_TICKS = 30  # more class names than this cannot be read along an axis
 MOST_LINES = 10  # the colour cycle's length

@@ -22,7 +22,7 @@ from saved_outputs import Outputs, load_all, seeded
 from scipy.special import softmax
 
 import labelshift_torch as ls
-from labelshift_torch.core.simplex import project_simplex
+from labelshift_torch.solvers.simplex import project_simplex
 
 VALIDATION_ROWS, BAR = 2000, 0.5
 TWO_MIXES = ("constant", "linear", "sine", "square", "random-jumps")

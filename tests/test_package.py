@@ -15,9 +15,12 @@ import labelshift_torch as ls
 PACKAGE = Path(ls.__file__).parent
 LAYERS = [
     {"core"},
+    {"solvers"},
+    {"calibration"},
     {"estimators"},
     {"diagnostics"},
-    {"estimation"},
+    {"alignment", "decisions"},
+    {"results"},
     {"streaming", "plots"},
     {"training"},
     {"experiments", "files"},

@@ -1,1 +1,1 @@
-"""Input checks, mergeable sums and rows, solvers, calibration and correction: torch only."""
+"""Input checks, class names, mergeable sums and rows, and storage: torch only."""

@@ -1,1 +1,1 @@
-"""Whether to trust an estimate: intervals, bounds, tests and the printed report."""
+"""Whether to trust an estimate: intervals, bounds and tests."""

@@ -10,10 +10,11 @@ from ..core.inputs import Array, as_prior, in_columns_of
 from ..core.numerics import plain_torch
 from ..core.randomness import drawn
 from ..core.rows import Rows
-from .mixture import mixture_test
+from .goodness_of_fit import mixture_test
 from .samples import at_most, sampled_rows, sampled_source
 from .two_sample import two_sample_test
 
+LEVEL = 0.01  # a fit repeats the tests in every epoch, so false alarms must be rare
 SERIOUS_DISTANCE = 0.3  # past this, reweighting was seen to cost accuracy
 MOST_ROWS = 50_000  # a side
 MOST_VALUES = 2**21  # a side, counting at most 100 for a row
@@ -28,6 +29,16 @@ class ShiftTest:
     distance: float  # how far off it is, in standard deviations of one row, with noise taken out
     num_source: int  # the rows that were used
     num_target: int
+
+    @property
+    def rejects(self) -> bool:
+        """Whether `p_value` is under 0.01: the one rule of the report and the callbacks."""
+        return self.p_value < LEVEL
+
+    @property
+    def is_serious(self) -> bool:
+        """Whether it rejects, by a `distance` at which reweighting can do harm."""
+        return self.rejects and self.distance > SERIOUS_DISTANCE
 
 
 def detect_shift(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..core.rows import Rows
-from . import features
+from . import output_features as features
 from .samples import halves, random_order
 
 SKETCH_WIDTH = 128

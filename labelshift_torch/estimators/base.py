@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol, TypeAlias, runtime_checkable
 
 from torch import Tensor
 
-from ..core.calibration import Calibration
+from ..calibration.fit import Calibration
 from ..core.rows import Rows
 from ..core.sums import Sums
 
@@ -32,6 +32,8 @@ class Evidence:
     target_counts: Tensor | None = None  # [K] target rows with a label, which `target` leaves out
     applied_weights: Tensor | None = None  # [K] the β that the model was trained with
     prior_is_sampled: bool = False  # whether `source_prior` is only the validation mix
+    # Kish's design effect of each side: how many tokens or pixels are worth one independent row.
+    design_effects: tuple[float, float] = (1.0, 1.0)
 
     @cached_property
     def _rows(self) -> KeptRows:

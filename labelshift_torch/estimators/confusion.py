@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..core import squares
-from ..core.least_squares import gram_of, match_moments
-from ..core.likelihood import Likelihood
-from ..core.mixture import Mixture
 from ..core.rows import Rows
-from ..core.simplex import solve_simplex
+from ..solvers.least_squares import gram_of, match_moments
+from ..solvers.likelihood import Likelihood
+from ..solvers.mixture import Mixture
+from ..solvers.simplex import solve_simplex
 from .base import MATRIX_CLASSES, Evidence, Fit
 from .moments import Moments
 

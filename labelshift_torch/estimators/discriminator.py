@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..core import squares
-from .features import Features
+from .fourier_features import Features
 
 
 class Discriminator:

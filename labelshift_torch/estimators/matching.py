@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ..core.least_squares import match_moments
+from ..solvers.least_squares import match_moments
 from .base import MATRIX_CLASSES, Evidence, Fit, Noise
 from .discriminator import Discriminator
-from .features import FeatureMap, FeatureMoments, Features
+from .fourier_features import FeatureMap, FeatureMoments, Features
 
 MOST_FEATURES = 8192
 

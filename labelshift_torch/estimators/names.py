@@ -2,8 +2,8 @@
 
 from .base import Estimator
 from .confusion import BBSE, KL, RLLS, HardBBSE
-from .likelihood import MLLS, Auto
 from .matching import MMD, Adversarial, DomainClassifier
+from .maximum_likelihood import MLLS, Auto
 
 _KINDS: tuple[type[Estimator], ...] = (
     BBSE,

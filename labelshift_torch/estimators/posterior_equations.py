@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..calibration.fit import FittedCalibration
 from ..core import squares
-from ..core.calibration import FittedCalibration
-from ..core.likelihood import Likelihood
-from ..core.mixture import Mixture
+from ..solvers.likelihood import Likelihood
+from ..solvers.mixture import Mixture
 from .base import Evidence, Noise
 from .moments import smoothed
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..core import squares
 from ..core.rows import DENSE_CLASSES
-from ..core.simplex import solve_simplex
+from ..solvers.simplex import solve_simplex
 from .base import Evidence, Noise, Posterior
 from .propagation import Hypotheses, propagate
 

@@ -13,7 +13,7 @@ from joblib import Parallel, delayed
 from tqdm import tqdm
 
 from ..core.storage import State, atomic_path
-from ..estimation.statistics import ShiftStatistics
+from ..results.statistics import ShiftStatistics
 from .config import dump_study
 from .figures import draw_figures
 from .settings import Shift, Study

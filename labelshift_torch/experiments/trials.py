@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..estimation.arrays import estimate
-from ..estimation.result import Estimate
+from ..results.arrays import estimate
+from ..results.estimate import Estimate
 from ..training.callback import LabelShiftCallback
 from ..training.fixed import FixedWeights
 from .batches import Batches

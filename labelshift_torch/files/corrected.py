@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..core.storage import atomic_path
-from ..estimation.result import Estimate
+from ..results.estimate import Estimate
 from .pair import FilePair
 
 ENDINGS = (".csv", ".parquet", ".npz")

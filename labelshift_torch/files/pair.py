@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
-from ..estimation.result import Estimate
-from ..estimation.statistics import ShiftStatistics
+from ..results.estimate import Estimate
+from ..results.statistics import ShiftStatistics
 from .npz import NpzOutputs
 from .saved import Chunk, SavedOutputs, folded, listed
 

@@ -7,9 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ..core.least_squares import match_moments
 from ..core.rows import Rows
-from ..core.simplex import project_simplex
+from ..solvers.least_squares import match_moments
+from ..solvers.simplex import project_simplex
 from .reader import dense_pieces
 
 LARGEST_TABLE = 2**29  # values: 4 GiB

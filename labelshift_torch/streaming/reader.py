@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.calibration import Calibration
+from ..calibration.fit import Calibration
 from ..core.inputs import both_columns, normalised_logs
 from ..core.numerics import piece_rows
 from ..core.rows import Rows

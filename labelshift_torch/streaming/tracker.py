@@ -5,15 +5,15 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from ..calibration.correction import class_weights, with_unseen_classes
+from ..calibration.fit import Calibration, fit_rows
 from ..core.audit import Audit
-from ..core.calibration import Calibration, fit_rows
-from ..core.correction import class_weights, with_unseen_classes
 from ..core.inputs import Array, as_table, check_choice
 from ..core.numerics import as_result, plain_torch, working_device
 from ..core.rows import Rows
 from ..core.storage import PathLike, State, load_state, moved, save_state, stamp, unstamp
 from ..diagnostics.samples import at_most, sampled_source
-from ..estimation.result import Estimate, checked_train_prior
+from ..results.estimate import Estimate, checked_train_prior
 from .adaptive import FilterBank
 from .alarm import Alarm
 from .fixed import Decay, Descent, MomentMatcher, Window

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..core.inputs import Array
 from ..core.storage import State
-from ..estimation.result import Estimate
+from ..results.estimate import Estimate
 from ..streaming.tracker import PriorTracker
 from .base import Callback, refuse_unsupported
 from .correction import StepCorrection, corrected, corrector, exported

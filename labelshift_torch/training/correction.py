@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.correction import Corrector
+from ..calibration.correction import Corrector
 from ..core.inputs import Array
 from .isolation import Replaced, eager, fingerprint, same_model, wrapped
 from .memory import Memory

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..core.correction import class_weights
+from ..calibration.correction import class_weights
 
 
 def effective_sample_size(weights: Tensor, source_prior: Tensor) -> Tensor:

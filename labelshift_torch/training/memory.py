@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..core.storage import State, stamp, unstamp
-from ..estimation.result import Estimate
+from ..results.estimate import Estimate
 from .scores import ScoreForm
 
 FORMAT_VERSION = 1

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..core.storage import moved
 from ..diagnostics.shift_tests import SERIOUS_DISTANCE
-from ..estimation.result import Estimate
-from ..estimation.statistics import ShiftStatistics
+from ..results.estimate import Estimate
+from ..results.statistics import ShiftStatistics
 from .damping import damped
 from .internals import prepared_validation_loaders
 from .isolation import fingerprint, same_model

@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..core.storage import State
-from ..estimation.statistics import ShiftStatistics
+from ..results.statistics import ShiftStatistics
 from .batches import copied
 from .loaders import batches_of, length, unpadded_rows
 from .ranks import gathered

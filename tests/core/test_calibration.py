@@ -4,9 +4,9 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from labelshift_torch.core.calibration import KINDS, fit_parameters, fit_rows
-from labelshift_torch.core.calibration_derivatives import derivatives
-from labelshift_torch.core.calibration_family import Family
+from labelshift_torch.calibration.derivatives import derivatives
+from labelshift_torch.calibration.family import Family
+from labelshift_torch.calibration.fit import KINDS, fit_parameters, fit_rows
 from labelshift_torch.core.rows import Rows
 
 from ..synthetic import shifted

@@ -4,7 +4,7 @@ import torch
 from scipy.optimize import minimize, nnls
 
 import labelshift_torch as ls
-from labelshift_torch.core import simplex
+from labelshift_torch.solvers import simplex
 
 
 def random_problem(rng, classes, kind):

@@ -6,7 +6,7 @@ from scipy.spatial.distance import cdist
 import labelshift_torch as ls
 from labelshift_torch.core.rows import Rows
 from labelshift_torch.estimators.base import Evidence
-from labelshift_torch.estimators.features import FeatureMap
+from labelshift_torch.estimators.fourier_features import FeatureMap
 
 from ..synthetic import distance, shifted
 

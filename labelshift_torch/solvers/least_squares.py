@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..core.inputs import Array, as_tensor
+from ..core.numerics import as_result, plain_torch, working_device
 from .descent import descend
-from .inputs import Array, as_tensor
-from .numerics import as_result, plain_torch, working_device
 from .simplex import Solution, solve_simplex
 
 MANY_CLASSES = 400  # a GPU factorises so fast that small steps pay only at five times this

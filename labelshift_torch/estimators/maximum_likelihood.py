@@ -7,10 +7,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..core.calibration import KINDS, FittedCalibration, fit_parameters
+from ..calibration.fit import KINDS, FittedCalibration, fit_parameters
 from ..core.inputs import check_choice
-from ..core.mixture import Mixture
 from ..core.rows import TOP_SCORES
+from ..solvers.mixture import Mixture
 from .base import Evidence, Fit
 from .posterior_equations import PosteriorEquations
 from .shrinkage import posterior_mix

@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor, nn
 
-from .inputs import IMPOSSIBLE
-from .storage import State
+from ..core.inputs import IMPOSSIBLE
+from ..core.storage import State
 
 
 def bent(log_probs: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import squares
-from .numerics import exp_in_place
-from .rows import Rows
+from ..core import squares
+from ..core.numerics import exp_in_place
+from ..core.rows import Rows
 
 SMALLEST = 1e-30  # keeps every row possible under every mix, in float32 too
 

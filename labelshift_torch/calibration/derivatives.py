@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .calibration_family import Family, Piece
-from .numerics import exp_in_place
+from ..core.numerics import exp_in_place
+from .family import Family, Piece
 
 
 class Derivatives(NamedTuple):

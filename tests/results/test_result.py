@@ -6,7 +6,7 @@ import torch
 
 import labelshift_torch as ls
 from labelshift_torch.core.storage import atomic_path
-from labelshift_torch.estimation import arrays
+from labelshift_torch.results import arrays
 
 from ..synthetic import shifted
 

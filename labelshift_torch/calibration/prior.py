@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from . import squares
-from .calibration_family import Family
-from .calibration_map import Calibration
+from ..core import squares
+from .family import Family
+from .map import Calibration
 
 # Standard deviations. The classic maps get priors that only keep separable data finite.
 CLASSIC = {"scale": 10.0, "bias": 1e3, "own": 10.0}

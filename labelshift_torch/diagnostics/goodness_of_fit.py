@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.rows import Rows
-from .features import (
+from .output_features import (
     class_sums,
     confidence,
     distinct_target_rows,

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from .calibration_map import Calibration
-from .inputs import Array, as_prior, both_columns, log_probabilities, normalised_logs
-from .numerics import at_least_float32, plain_torch, result_dtype
+from ..core.inputs import Array, as_prior, both_columns, log_probabilities, normalised_logs
+from ..core.numerics import at_least_float32, plain_torch, result_dtype
+from .map import Calibration
 
 
 def class_weights(source_prior: Tensor, target_prior: Tensor) -> Tensor:

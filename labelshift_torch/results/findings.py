@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..calibration.fit import fit_rows
+from ..calibration.map import Calibration
 from ..core import squares
-from ..core.calibration import fit_rows
-from ..core.calibration_map import Calibration
 from ..core.numerics import plain_torch
 from ..core.storage import State
 from ..diagnostics.lookalikes import lookalike_groups

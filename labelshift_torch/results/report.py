@@ -3,10 +3,9 @@
 import textwrap
 from dataclasses import dataclass
 
-from .shift_tests import SERIOUS_DISTANCE, ShiftTest
+from ..diagnostics.shift_tests import ShiftTest
 
 MOST_CLASSES, MOST_NAMES, NAME_WIDTH, LINE_WIDTH = 100, 8, 40, 100
-TEST_LEVEL = 0.05
 UNTESTED = "Not tested: this needs rows of class scores (keep_rows=True)."
 
 
@@ -100,7 +99,7 @@ def _shifted(summary: Summary) -> str:
     test = summary.shift_test
     if test is None:
         return UNTESTED
-    if test.p_value < TEST_LEVEL:
+    if test.rejects:
         return f"Yes ({_p(test)})."
     return f"No sign of it ({_p(test)}), so correcting is unlikely to help."
 
@@ -109,12 +108,12 @@ def _explained(summary: Summary) -> str:
     test = summary.label_shift_test
     if test is None:
         return UNTESTED
-    if test.p_value < TEST_LEVEL and test.distance > SERIOUS_DISTANCE:
+    if test.is_serious:
         return (
             f"No ({_p(test)}): the inputs changed too, or a new class appeared. Do not rely on "
             "these weights; label some target rows."
         )
-    if test.p_value < TEST_LEVEL:
+    if test.rejects:
         return (
             f"Not quite ({_p(test)}): the inputs changed a little too, or a new class appeared. "
             "The weights may be off by more than their intervals."

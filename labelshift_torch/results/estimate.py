@@ -9,17 +9,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..core.calibration_map import Calibration
-from ..core.correction import Corrector, class_weights, with_unseen_classes
+from ..calibration.correction import Corrector, class_weights, with_unseen_classes
+from ..calibration.map import Calibration
 from ..core.inputs import Array, as_prior, check_choice, log_probabilities
 from ..core.numerics import as_result, plain_torch, result_dtype, working_device
 from ..core.storage import PathLike, State, load_state, moved, save_state, stamp, unstamp
 from ..diagnostics.bound import weight_error_bound
 from ..diagnostics.intervals import normal_reach, ratio_interval, score_interval
-from ..diagnostics.report import Summary, render
 from ..diagnostics.shift_tests import ShiftTest
 from ..estimators.base import Evidence
 from .findings import Findings, calibration_for
+from .report import Summary, render
 
 FORMAT_VERSION = 1
 LEAST_WEIGHT = 0.02  # so that no class is trained out of existence

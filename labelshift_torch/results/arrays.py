@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.inputs import Array, as_column, as_table, as_tensor, in_columns_of
 from ..estimators.base import Estimator, KeptRows
-from .result import Estimate
+from .estimate import Estimate
 from .statistics import ShiftStatistics
 
 COPIED_VALUES = 2**19  # copying larger arrays would add much to an estimate's time and memory

@@ -12,9 +12,9 @@ from ..core.storage import State, moved, stamp, unstamp
 from ..estimators.base import Estimator, Evidence, Fit, KeptRows, Noise
 from ..estimators.names import METHODS, as_estimator
 from .collector import SIDES, Collector
+from .estimate import Estimate, checked_train_prior
 from .findings import Findings
 from .plan import Plan
-from .result import Estimate, checked_train_prior
 
 FORMAT_VERSION = 1
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import squares
+from ..core import squares
 from .likelihood import Likelihood
 from .simplex import solve_simplex
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .calibration_map import Calibration, bent, floored
-from .inputs import IMPOSSIBLE
-from .likelihood import Likelihood
-from .numerics import as_working_table, piece_rows
-from .rows import Rows
+from ..core.inputs import IMPOSSIBLE
+from ..core.numerics import as_working_table, piece_rows
+from ..core.rows import Rows
+from ..solvers.likelihood import Likelihood
+from .map import Calibration, bent, floored
 
 MIXING_CLASSES = 24  # a full matrix has K² parameters, and so a Hessian of K⁴
 

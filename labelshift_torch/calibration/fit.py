@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import squares
-from .calibration_derivatives import Derivatives, derivatives, observed
-from .calibration_family import Family, Piece
-from .calibration_map import Calibration
-from .calibration_prior import Prior
-from .inputs import check_choice
-from .likelihood import Likelihood
-from .rows import Rows
+from ..core import squares
+from ..core.inputs import check_choice
+from ..core.rows import Rows
+from ..solvers.likelihood import Likelihood
+from .derivatives import Derivatives, derivatives, observed
+from .family import Family, Piece
+from .map import Calibration
+from .prior import Prior
 
 KINDS = ("none", "temperature", "bcts", "vector", "shrunk")
 MOST_STEPS = 60

@@ -1,0 +1,1 @@
+"""Calibration maps, their fit, and correction for a new class mix."""

@@ -1,0 +1,1 @@
+"""Optimisation over the simplex: quadratic programs, least squares and mixture likelihoods."""
