@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .calibration.correction import correct as correct
+    from .core.audit import BadRowError as BadRowError
     from .diagnostics.shift_tests import check_label_shift as check_label_shift
     from .diagnostics.shift_tests import detect_shift as detect_shift
     from .estimators.confusion import RLLS as RLLS
@@ -34,6 +35,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Adversarial": "estimators.matching",
     "Auto": "estimators.maximum_likelihood",
+    "BadRowError": "core.audit",
     "DomainClassifier": "estimators.matching",
     "Estimate": "results.estimate",
     "FixedWeights": "training.fixed",

@@ -1,14 +1,15 @@
 """Files of every released format version, kept in tests/stored, must go on opening whole."""
 
 import json
-from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import labelshift_torch as ls
 
-STORED = Path(__file__).parent / "stored"
+from .stored.cases import STORED, results_of
+
 LOGITS = [[1.0, 0.0, -1.0], [-2.0, 0.5, 0.0]]
 
 
@@ -44,3 +45,16 @@ RESULTS = [estimate_results, statistics_results, tracker_results, callback_resul
 def test_version_1_gives_what_it_gave_when_saved(results):
     expected = json.loads((STORED / "results.json").read_text())[results.__name__]
     torch.testing.assert_close(torch.stack(results()), torch.tensor(expected, dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    "path", sorted(STORED.glob("version-*/*.pt")), ids=lambda path: str(path.relative_to(STORED))
+)
+def test_every_kind_of_file_opens_whole_and_resumes(path):
+    expected = json.loads((path.parent / "results.json").read_text())[path.name]
+    found = results_of(path)
+    for name, value in expected.items():
+        if np.asarray(value).dtype.kind == "f":
+            np.testing.assert_allclose(found[name], value, rtol=1e-5, atol=1e-9, err_msg=name)
+        else:
+            assert found[name] == value, name

@@ -11,6 +11,40 @@ SUM_TOLERANCE = 0.11  # probabilities saved in bfloat16, or with few decimals, a
 GLANCE = 64  # one row of real logits clears them all, so a few of each piece are enough
 
 NOT_FINITE, NOT_PROBABILITY, BAD_LABEL, REAL_LOGITS, LOWEST, MINUS_HIGHEST = range(6)
+FAULTS = {
+    "label": "is not a class index: labels must be {classes}",
+    "not_finite": "holds NaN or infinity. Drop that row, or mend the model or input that made it.",
+    "not_probabilities": 'is negative or does not sum to 1, but inputs="probabilities". Pass '
+    'inputs="logits" for logits or log-probabilities, and save probabilities with more decimals.',
+    "multi_label": "does not sum to 1, though its scores lie between 0 and 1. If they are "
+    "multi-label scores, estimate each label on its own, from its one column.",
+    "not_logits": 'are probabilities, but inputs="logits". Pass inputs="probabilities", or give '
+    "their logarithms.",
+}
+
+
+class BadRowError(ValueError):
+    """A row of scores or labels that cannot be used.
+
+    Attributes:
+        argument: what held the row, such as "val_logits" or "the target scores".
+        row: its place there, from 0 and over all batches; None if the fault is in all rows.
+        kind: "label", "not_finite", "not_probabilities", "multi_label" or "not_logits".
+
+    >>> try:
+    ...     ls.estimate([[1.0, -1.0], [-1.0, 1.0]], [0, 7], [[1.0, -1.0]])
+    ... except ls.BadRowError as error:
+    ...     print(error.argument, error.row, error.kind)
+    val_labels 1 label
+    """
+
+    def __init__(self, argument: str, row: int | None, kind: str, classes: str = "") -> None:
+        super().__init__(argument, row, kind, classes)
+        self.argument, self.row, self.kind = argument, row, kind
+
+    def __str__(self) -> str:
+        rows = "the rows" if self.row is None else f"row {self.row}"
+        return f"{rows} of {self.argument} {FAULTS[self.kind].format(classes=self.args[3])}"
 
 
 def _like_probabilities(table: Tensor) -> Tensor:
@@ -90,23 +124,10 @@ class Audit:
     def raise_faults(self, name: str, num_classes: int = 0, labels_name: str = "") -> None:
         marks = self.marks.tolist()
         if marks[BAD_LABEL] < math.inf:
-            raise ValueError(
-                f"row {marks[BAD_LABEL]:.0f} of {labels_name or name} is not a class index: "
-                f"labels must be whole numbers from 0 to {num_classes - 1}"
-            )
-        if marks[NOT_FINITE] < math.inf:
-            raise ValueError(
-                f"row {marks[NOT_FINITE]:.0f} of {name} holds NaN or infinity. "
-                "Drop that row, or mend the model or input that produced it."
-            )
-        if marks[NOT_PROBABILITY] < math.inf:
-            raise ValueError(
-                f'inputs="probabilities", but row {marks[NOT_PROBABILITY]:.0f} of {name} is '
-                'negative or does not sum to 1. Pass inputs="logits" for logits or '
-                "log-probabilities, and save probabilities with more decimals."
-            )
+            classes = f"class indices, whole numbers from 0 to {num_classes - 1}"
+            raise BadRowError(labels_name or name, int(marks[BAD_LABEL]), "label", classes)
+        for mark, kind in ((NOT_FINITE, "not_finite"), (NOT_PROBABILITY, "not_probabilities")):
+            if marks[mark] < math.inf:
+                raise BadRowError(name, int(marks[mark]), kind)
         if marks[REAL_LOGITS] == math.inf and -marks[MINUS_HIGHEST] - marks[LOWEST] > 0.5:
-            raise ValueError(
-                f'inputs="logits", but the rows of {name} are probabilities. '
-                'Pass inputs="probabilities", or give their logarithms.'
-            )
+            raise BadRowError(name, None, "not_logits")

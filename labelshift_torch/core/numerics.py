@@ -3,12 +3,10 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
-_CPU_BACKEND: Any = torch.backends.mkldnn  # its type stubs lack the precision settings
 NARROW = 32  # rows shorter than this do not fill vector registers, so work runs down the columns
 
 
@@ -61,13 +59,19 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
+def _float32_products_are_exact() -> bool:
+    if matmul := getattr(torch.backends.mkldnn, "matmul", None):  # from torch 2.9
+        return matmul.fp32_precision in ("none", "ieee")
+    return torch.get_float32_matmul_precision() == "highest"
+
+
 def as_working_table(values: Tensor) -> Tensor:
     """A copy of `values` [n, m] in the precision and layout that repeated passes like best.
 
     Large tables on a CPU use float32, unless the user has made float32 products inexact.
     """
     large = values.device.type == "cpu" and values.numel() > 2**18
-    exact = large and _CPU_BACKEND.matmul.fp32_precision in ("none", "ieee")
+    exact = large and _float32_products_are_exact()
     dtype = torch.float32 if exact else torch.float64
     if values.shape[1] < NARROW:
         return values.new_empty(values.shape[::-1], dtype=dtype).mT.copy_(values)

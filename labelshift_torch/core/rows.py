@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from .counts import class_counts
 from .inputs import IMPOSSIBLE
 from .numerics import exp_in_place
 
@@ -77,8 +78,7 @@ class Rows:
     def label_counts(self) -> Tensor:
         """Rows of each class, float64 [K]."""
         assert self.labels is not None
-        counts = torch.zeros(self.num_classes, dtype=torch.float64, device=self.labels.device)
-        return counts.index_add_(0, self.labels, counts.new_ones(len(self)))
+        return class_counts(self.labels, self.num_classes)
 
     def dense(self, table: Tensor | None = None) -> Tensor:
         """A table (by default the values) as [n, K]."""

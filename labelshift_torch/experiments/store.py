@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from ..core.storage import State, load_state, save_state, stamp, unstamp
+from ..core.storage import Format, State, save_state
 from .datasets import Data
 from .settings import Study
 
-FORMAT_VERSION = 1
+ENTRY_FORMAT = Format("study entry", 1)
 
 
 def versions() -> dict[str, str]:
@@ -42,11 +42,11 @@ class Store:
 
 
 def save_entry(path: Path, entry: State) -> None:
-    save_state(path, stamp("study entry", FORMAT_VERSION, entry))
+    save_state(path, ENTRY_FORMAT.write(entry))
 
 
 def load_entry(path: Path) -> State:
-    return unstamp("study entry", FORMAT_VERSION, load_state(path))
+    return ENTRY_FORMAT.read(ENTRY_FORMAT.load(path))
 
 
 def _source_text(study: Study) -> str:

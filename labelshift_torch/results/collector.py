@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..core import fused
 from ..core.audit import Audit
+from ..core.counts import class_counts
 from ..core.inputs import both_columns, normalised_logs
 from ..core.numerics import (
     NARROW,
@@ -18,6 +19,7 @@ from ..core.rows import Rows, RowSample
 from ..core.storage import State, moved
 from ..core.sums import Sums
 from ..estimators.base import MATRIX_CLASSES, KeptRows
+from .formats import SUMS
 from .plan import Plan
 
 SIDES = ("source", "target")
@@ -38,10 +40,8 @@ class Collector:
         self.width: int | None = None if plan.inputs == "features" else plan.num_classes
         kinds = [kind for kind in ("soft", "hard") if getattr(plan, kind)]
         self.sums = {kind: Sums.zeros(plan.num_classes, device) for kind in kinds}
-        self._counts = torch.zeros(
-            len(SIDES), plan.num_classes + 1, dtype=torch.long, device=device
-        )
-        self._num_target = self._counts.new_zeros(())
+        self._counts = torch.zeros(len(SIDES), plan.num_classes, dtype=torch.float64, device=device)
+        self._num_target = self._counts.new_zeros((), dtype=torch.long)
         self._audits = {side: Audit(plan.inputs, device) for side in SIDES}
         self._samples: dict[str, RowSample] = {}
         self._waiting: dict[str, list[Batch]] = {side: [] for side in SIDES}
@@ -115,7 +115,7 @@ class Collector:
         if side == "target":
             mask = labels != UNLABELLED if mask is None else mask & (labels != UNLABELLED)
         labels = self._audits[side].labels(labels, self.plan.num_classes, mask)
-        self._counts[SIDES.index(side)].index_add_(0, labels, torch.ones_like(labels))
+        self._counts[SIDES.index(side)] += class_counts(labels, self.plan.num_classes)
         return labels
 
     def _fold_piece(
@@ -177,7 +177,7 @@ class Collector:
     def counts(self, side: str) -> Tensor:
         """Labelled rows of each class [K]."""
         self._flush(side)
-        return self._counts[SIDES.index(side), :-1]
+        return self._counts[SIDES.index(side)].clone()
 
     def rows(self, side: str) -> int:
         self._flush(side)
@@ -213,7 +213,7 @@ class Collector:
             "width": self.width,
             "counts": self._counts,
             "num_target": self._num_target,
-            "sums": {kind: vars(sums) for kind, sums in self.sums.items()},
+            "sums": {kind: SUMS.write(sums) for kind, sums in self.sums.items()},
             "audits": {side: [audit.rows, audit.marks] for side, audit in self._audits.items()},
             "samples": samples,
         }
@@ -228,7 +228,7 @@ class Collector:
         self._counts += state["counts"].to(device)
         self._num_target += state["num_target"].to(device)
         for kind, sums in state["sums"].items():
-            self.sums[kind].merge(Sums(**sums))
+            self.sums[kind].merge(Sums(**SUMS.read(sums)))
         for side, (rows, marks) in state["audits"].items():
             self._audits[side].merge(rows, marks)
         for side, (*parts, keys, seen) in state["samples"].items():

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -13,15 +13,15 @@ from ..calibration.correction import Corrector, class_weights, with_unseen_class
 from ..calibration.map import Calibration
 from ..core.inputs import Array, as_prior, check_choice, log_probabilities
 from ..core.numerics import as_result, plain_torch, result_dtype, working_device
-from ..core.storage import PathLike, State, load_state, moved, save_state, stamp, unstamp
+from ..core.storage import PathLike, State, moved, save_state
 from ..diagnostics.bound import weight_error_bound
 from ..diagnostics.intervals import normal_reach, ratio_interval, score_interval
 from ..diagnostics.shift_tests import ShiftTest
 from ..estimators.base import Evidence
 from .findings import Findings, calibration_for
+from .formats import ESTIMATE, ESTIMATE_FORMAT
 from .report import Summary, render
 
-FORMAT_VERSION = 1
 LEAST_WEIGHT = 0.02  # so that no class is trained out of existence
 
 
@@ -259,21 +259,19 @@ class Estimate:
 
     def state_dict(self) -> State:
         """Every result, but none of the rows, as CPU tensors and builtins."""
-        state = {field.name.lstrip("_"): getattr(self, field.name) for field in fields(self)}
-        return stamp("Estimate", FORMAT_VERSION, {**state, "findings": self._findings.state()})
+        return ESTIMATE_FORMAT.write(ESTIMATE.write(self) | {"findings": self._findings.state()})
 
     @classmethod
     @plain_torch()
     def from_state_dict(cls, state: State, device: torch.device | str = "cpu") -> "Estimate":
         device = torch.device(device)
-        state = moved(unstamp("Estimate", FORMAT_VERSION, state), working_device(device))
+        state = moved(ESTIMATE_FORMAT.read(state), working_device(device))
         state["source_prior"] = state["source_prior"].to(result_dtype(device)).to(device)
-        state["findings"] = Findings.from_state(state["findings"])
-        return cls(*(state[field.name.lstrip("_")] for field in fields(cls)))
+        return cls(**ESTIMATE.read(state), _findings=Findings.from_state(state["findings"]))
 
     def save(self, path: PathLike) -> None:
         save_state(path, self.state_dict())
 
     @classmethod
     def load(cls, path: PathLike, device: torch.device | str = "cpu") -> "Estimate":
-        return cls.from_state_dict(load_state(path), device)
+        return cls.from_state_dict(ESTIMATE_FORMAT.load(path), device)

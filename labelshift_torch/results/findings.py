@@ -1,6 +1,5 @@
 """What follows from a fit besides the mix itself. Each part is worked out when first asked for."""
 
-from dataclasses import asdict
 from functools import cached_property
 
 import torch
@@ -16,8 +15,8 @@ from ..diagnostics.shift_tests import ShiftTest, check_label_shift_in_rows, dete
 from ..estimators.base import COVARIANCE_CLASSES, Evidence, Fit, Noise, Posterior
 from ..estimators.moments import smoothed
 from ..estimators.shrinkage import posterior_mix
+from .formats import FINDINGS, POSTERIOR, SHIFT_TEST
 
-PLAIN_PARTS = ("spread", "noise_sources", "lookalikes", "confusion", "geometry")
 TESTS = ("shift_test", "label_shift_test")
 
 
@@ -120,9 +119,9 @@ class Findings:
     def state(self) -> State:
         tests = {name: getattr(self, name) for name in TESTS}
         return {
-            **{name: getattr(self, name) for name in PLAIN_PARTS},
-            **{name: test and asdict(test) for name, test in tests.items()},
-            "posterior": vars(self.posterior),
+            **FINDINGS.write(self),
+            **{name: test and SHIFT_TEST.write(test) for name, test in tests.items()},
+            "posterior": POSTERIOR.write(self.posterior),
             "calibration": dict(self.calibration.state_dict()),
         }
 
@@ -130,9 +129,9 @@ class Findings:
     def from_state(cls, state: State) -> "Findings":
         findings = cls.__new__(cls)
         vars(findings).update(
-            {name: state[name] for name in PLAIN_PARTS},
-            **{name: state[name] and ShiftTest(**state[name]) for name in TESTS},
-            posterior=Posterior(**state["posterior"]),
+            FINDINGS.read(state),
+            **{name: state[name] and ShiftTest(**SHIFT_TEST.read(state[name])) for name in TESTS},
+            posterior=Posterior(**POSTERIOR.read(state["posterior"])),
             calibration=Calibration.from_state_dict(state["calibration"]),
         )
         return findings

@@ -8,15 +8,14 @@ from torch import Tensor
 
 from ..core.inputs import INPUTS, Array, as_column, as_prior, as_table, check_choice
 from ..core.numerics import as_result, plain_torch
-from ..core.storage import State, moved, stamp, unstamp
+from ..core.storage import State, moved
 from ..estimators.base import Estimator, Evidence, Fit, KeptRows, Noise
 from ..estimators.names import METHODS, as_estimator
 from .collector import SIDES, Collector
 from .estimate import Estimate, checked_train_prior
 from .findings import Findings
+from .formats import PLAN, STATISTICS_FORMAT
 from .plan import Plan
-
-FORMAT_VERSION = 1
 
 
 def _fit(estimator: Estimator, evidence: Evidence) -> Fit:
@@ -232,13 +231,11 @@ class ShiftStatistics:
     def state_dict(self) -> State:
         """CPU tensors and builtins, for `from_state_dict`."""
         estimator = self.estimator
-        return stamp(
-            "ShiftStatistics",
-            FORMAT_VERSION,
+        return STATISTICS_FORMAT.write(
             {
                 "method": estimator.name,
                 "settings": asdict(estimator) if is_dataclass(estimator) else {},
-                "plan": asdict(self.plan),
+                "plan": PLAN.write(self.plan),
                 "collected": None if self._collector is None else self._collector.state(),
             },
         )
@@ -251,11 +248,11 @@ class ShiftStatistics:
         device: torch.device | str | None = None,
     ) -> "ShiftStatistics":
         """Rebuild statistics on `device`. An estimator of your own must be given as `method`."""
-        state = unstamp("ShiftStatistics", FORMAT_VERSION, state)
+        state = STATISTICS_FORMAT.read(state)
         if method is None:
             kind = METHODS.get(state["method"])
             method = state["method"] if kind is None else kind(**state["settings"])
-        plan = Plan(**state["plan"])
+        plan = Plan(**PLAN.read(state["plan"]))
         statistics = cls(plan.num_classes, method, plan.inputs)
         statistics.plan = plan
         if state["collected"] is not None:

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .pieces import doubling_pieces
+from ..core.counts import class_counts
+from .chunks import doubling_chunks
 
 MEMORIES = (30.0, 300.0, 3000.0, 30000.0)  # rows over which "lately" is judged
 STAKES = (0.05, 0.15, 0.4, 1.0, 2.5)  # each is a guess at the rise in the set's log-odds
 CHOOSE_EVERY = 16  # rows
-FIRST_PIECE = 32
+FIRST_CHUNK = 32
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Alarm:
     stakes: Tensor  # [S]
     recent: Tensor  # [M, K]
     sets: Tensor  # [M, K], 1 for a member
-    price: Tensor  # [M, S], log E exp(stake × membership) at the set's bound
+    log_normaliser: Tensor  # [M, S], log E exp(stake × membership) at the set's bound
     wealth: Tensor  # [M, S], as logarithms
     raised_at: Tensor  # the rows seen by then, or 0
     rows: int = 0
@@ -43,7 +44,7 @@ class Alarm:
         penalty = _set_penalties(len(prior), prior.device) - math.log(level / 2)
         weights = _row_weights(counts, prior, float(penalty.max()))
         known = float(weights @ counts)
-        expected = torch.zeros_like(prior).index_add_(0, predicted, weights[labels] / known)
+        expected = class_counts(predicted, len(prior), weights[labels] / known)
         memories, stakes = prior.new_tensor(MEMORIES)[:, None], prior.new_tensor(STAKES)
         recent, zeros = expected.repeat(len(MEMORIES), 1), 0 * memories * stakes
         return cls(
@@ -55,7 +56,7 @@ class Alarm:
             stakes=stakes,
             recent=recent,
             sets=0 * recent,
-            price=zeros,
+            log_normaliser=zeros,
             wealth=zeros - math.inf,
             raised_at=labels.new_zeros(()),
         )
@@ -63,16 +64,15 @@ class Alarm:
     def update(self, predicted: Tensor, counted: Tensor) -> None:
         """Take in a batch's predicted classes [n]; `counted` [n] is 1, or 0 for a bad row."""
         for classes, weights in zip(
-            doubling_pieces(predicted, FIRST_PIECE),
-            doubling_pieces(counted, FIRST_PIECE),
+            doubling_chunks(predicted, FIRST_CHUNK),
+            doubling_chunks(counted, FIRST_CHUNK),
             strict=True,
         ):
             before, self.rows = self.rows, self.rows + len(classes)
-            counts, rows = torch.zeros_like(self.expected), weights.sum()
-            counts.index_add_(0, classes, weights)
+            counts, rows = class_counts(classes, len(self.expected), weights), weights.sum()
             # Capital is paid in over time, so that a late shift finds some left to bet with.
             paid = math.log((_unpaid(before) - _unpaid(self.rows)) / self.wealth.numel())
-            won = (self.sets @ counts).outer(self.stakes) - rows * self.price
+            won = (self.sets @ counts).outer(self.stakes) - rows * self.log_normaliser
             self.wealth = self.wealth.logaddexp(torch.full_like(won, paid)) + won
             rich = self.wealth.logsumexp((0, 1)) >= math.log(2 / self.level)
             self.raised_at = self.raised_at + (rich & (self.raised_at == 0)) * self.rows
@@ -92,7 +92,7 @@ class Alarm:
         last = (lead / (bounds * (1 - bounds) + 1e-12).sqrt()).where(bounds < 1, -1e9)
         last = last.argmax(1, keepdim=True)
         self.sets = (order.argsort(1) <= last).to(self.sets.dtype)
-        self.price = (bounds.gather(1, last) * self.stakes.expm1()).log1p()
+        self.log_normaliser = (bounds.gather(1, last) * self.stakes.expm1()).log1p()
 
 
 def _unpaid(rows: int) -> float:

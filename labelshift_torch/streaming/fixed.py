@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from ..core.rows import Rows
 from ..solvers.least_squares import match_moments
 from ..solvers.simplex import project_simplex
-from .reader import dense_pieces
+from .reader import dense_chunks
 
 LARGEST_TABLE = 2**29  # values: 4 GiB
 
@@ -23,7 +22,7 @@ class MomentMatcher(ABC):
     kept: Tensor  # what the mode remembers of the stream
 
     @classmethod
-    def of(cls, source: Rows, start: Tensor, memory: int) -> Self:
+    def of(cls, source: Rows, start: Tensor, memory: int) -> "MomentMatcher":
         if len(start) * source.num_classes > LARGEST_TABLE:
             raise ValueError(
                 f"{source.num_classes} classes are too many for a mode that keeps a confusion "
@@ -31,7 +30,7 @@ class MomentMatcher(ABC):
             )
         counts = source.label_counts()
         means, place = counts.new_zeros(len(start), len(counts)), (counts > 0).cumsum(0) - 1
-        for log_probs, labels in dense_pieces(source):
+        for log_probs, labels in dense_chunks(source):
             means.index_add_(0, place[labels], log_probs.exp())
         self = cls(means.div_(counts[counts > 0, None]).mT, start, memory, start)
         self._begin()
@@ -100,9 +99,9 @@ class Decay(MomentMatcher):
 
 @dataclass
 class Descent(MomentMatcher):
-    """Projected SGD on ½‖μ − M q‖², one step a batch, of 1 / memory a row over the curvature."""
+    """Projected SGD on ½‖μ − M q‖², one step a batch, of 1 / memory a row over `lipschitz`."""
 
-    curvature: float = 1.0
+    lipschitz: float = 1.0  # the Hessian's top eigenvalue
 
     def _begin(self) -> None:
         """Power iteration finds the top eigenvalue of MᵀM along the simplex."""
@@ -110,13 +109,13 @@ class Descent(MomentMatcher):
         for _ in range(20):
             vector = torch.nn.functional.normalize(vector - vector.mean(), dim=0)
             vector = (self.class_means @ vector) @ self.class_means
-        self.curvature = max(1e-9, float((vector - vector.mean()).norm()))
+        self.lipschitz = max(1e-9, float((vector - vector.mean()).norm()))
 
     def update(self, outputs: Tensor) -> None:
         means, total = self.class_means, outputs.sum(0)
         gradient = (means @ self.kept * total.sum() - total) @ means / len(outputs)
         step = 1 - (1 - 1 / self.memory) ** len(outputs)
-        self.kept = project_simplex(self.kept - step / self.curvature * gradient)
+        self.kept = project_simplex(self.kept - step / self.lipschitz * gradient)
 
     @property
     def mix(self) -> Tensor:

@@ -69,13 +69,13 @@ class Chain:
                 ageing = ageing @ self._doublings[bit]
         jumps = 1 / (1 / (self._jump_rate * rows) + 1 / MOST_JUMPS)
         lost = -torch.expm1(-self._damping * rows)
-        reach, kept = lost / self._damping * self.has_trend, (1 - lost) * self.has_trend
-        zero, one = torch.zeros_like(reach), torch.ones_like(reach)
-        # F P Fᵀ for F = [[1, reach], [0, kept]], on the entries (P₁₁, P₁₂, P₂₂).
-        carry = [one, 2 * reach, reach**2, zero, kept, reach * kept, zero, zero, kept**2]
+        horizon, kept = lost / self._damping * self.has_trend, (1 - lost) * self.has_trend
+        zero, one = torch.zeros_like(horizon), torch.ones_like(horizon)
+        # F P Fᵀ for F = [[1, horizon], [0, kept]], on the entries (P₁₁, P₁₂, P₂₂).
+        carry = [one, 2 * horizon, horizon**2, zero, kept, horizon * kept, zero, zero, kept**2]
         return Step(
             ageing.lerp(self._landing, jumps),
-            reach[:, None],
+            horizon[:, None],
             kept[:, None],
             torch.stack(carry, 1).view(-1, 3, 3),
             torch.stack([self._walk_noise, zero, self._trend_noise], 1) * rows,
@@ -86,7 +86,7 @@ class Step(NamedTuple):
     """What the passing of one batch does to each of the E filters."""
 
     transition: Tensor  # [E, E], from the row's motion to the column's
-    reach: Tensor  # [E, 1], the rows for which a velocity acts
+    horizon: Tensor  # [E, 1], the rows for which a velocity acts
     kept: Tensor  # [E, 1], the share of it that is left
     carry: Tensor  # [E, 3, 3], maps the variances forward
     noise: Tensor  # [E, 3], and this is added to them

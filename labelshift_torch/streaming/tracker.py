@@ -11,22 +11,21 @@ from ..core.audit import Audit
 from ..core.inputs import Array, as_table, check_choice
 from ..core.numerics import as_result, plain_torch, working_device
 from ..core.rows import Rows
-from ..core.storage import PathLike, State, load_state, moved, save_state, stamp, unstamp
+from ..core.storage import PathLike, State, moved, save_state
 from ..diagnostics.samples import at_most, sampled_source
 from ..results.estimate import Estimate, checked_train_prior
 from .adaptive import FilterBank
 from .alarm import Alarm
 from .fixed import Decay, Descent, MomentMatcher, Window
+from .formats import ALARM, AUDIT, FILTERS, READER, TRACKER, TRACKER_FORMAT
 from .intake import as_batch, inspect, raise_faults_once
 from .motions import chain_on
 from .reader import Reader
 
-FORMAT_VERSION = 1
 FIXED_MODES: dict[str, type[MomentMatcher]] = {"window": Window, "decay": Decay, "sgd": Descent}
 DEFAULT_MEMORY = 1000
 VALIDATION_ROWS = 200_000
 CHUNK_ROWS, CHUNK_VALUES = 4096, 2**21  # a longer batch is taken in as several, in order
-PLAIN_STATE = ("mode", "inputs", "unestimated", "_source_prior", "_two_columns")
 
 
 class PriorTracker:
@@ -217,27 +216,29 @@ class PriorTracker:
 
     def state_dict(self) -> State:
         """CPU tensors and builtins, from which `from_state_dict` resumes exactly."""
-        return stamp("PriorTracker", FORMAT_VERSION, self._state())
+        return TRACKER_FORMAT.write(self._state())
 
     def _state(self) -> State:
-        return {
-            **{name: getattr(self, name) for name in PLAIN_STATE},
-            "reader": self._reader.state(),
-            "follower": vars(self._follower),
-            "alarm": vars(self._alarm),
-            "audit": vars(self._audit),
+        calibration = dict(self._reader.calibration.state_dict())
+        return TRACKER.write(self) | {
+            "reader": READER.write(self._reader) | {"calibration": calibration},
+            "follower": FILTERS[self.mode].write(self._follower),
+            "alarm": ALARM.write(self._alarm),
+            "audit": AUDIT.write(self._audit),
         }
 
     @plain_torch()
     def _restore(self, state: State, device: torch.device | str) -> "PriorTracker":
         self.device = torch.device(device)
         state = moved(state, working_device(self.device))
-        vars(self).update({name: state[name] for name in PLAIN_STATE})
-        self._reader = Reader.from_state(state["reader"])
-        self._follower = FIXED_MODES.get(self.mode, FilterBank)(**state["follower"])
-        self._alarm, self._mix = Alarm(**state["alarm"]), None
+        vars(self).update(TRACKER.read(state))
+        calibration = Calibration.from_state_dict(state["reader"]["calibration"])
+        self._reader = Reader(calibration=calibration, **READER.read(state["reader"]))
+        kind = FIXED_MODES.get(self.mode, FilterBank)
+        self._follower = kind(**FILTERS[self.mode].read(state["follower"]))
+        self._alarm, self._mix = Alarm(**ALARM.read(state["alarm"])), None
         self._audit = Audit(self.inputs, self._source_prior.device)
-        vars(self._audit).update(state["audit"])
+        vars(self._audit).update(AUDIT.read(state["audit"]))
         chain_on(self._source_prior.device)
         return self
 
@@ -247,14 +248,14 @@ class PriorTracker:
 
     @classmethod
     def from_state_dict(cls, state: State, device: torch.device | str = "cpu") -> "PriorTracker":
-        return cls.__new__(cls)._restore(unstamp("PriorTracker", FORMAT_VERSION, state), device)
+        return cls.__new__(cls)._restore(TRACKER_FORMAT.read(state), device)
 
     def save(self, path: PathLike) -> None:
         save_state(path, self.state_dict())
 
     @classmethod
     def load(cls, path: PathLike, device: torch.device | str = "cpu") -> "PriorTracker":
-        return cls.from_state_dict(load_state(path), device)
+        return cls.from_state_dict(TRACKER_FORMAT.load(path), device)
 
 
 def _check_settings(mode: str, memory: int | None, level: float) -> None:

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 
-def doubling_pieces(rows: Tensor, first: int) -> tuple[Tensor, ...]:
-    """`rows` in order: `first` of them, then pieces as long as all that came before."""
+def doubling_chunks(rows: Tensor, first: int) -> tuple[Tensor, ...]:
+    """`rows` in order: `first` of them, then chunks as long as all that came before."""
     cuts = []
     while first < len(rows):
         cuts.append(first)
