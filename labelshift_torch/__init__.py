@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .calibration.correction import correct as correct
     from .core.audit import BadRowError as BadRowError
-    from .diagnostics.shift_tests import check_label_shift as check_label_shift
-    from .diagnostics.shift_tests import detect_shift as detect_shift
     from .estimators.confusion import RLLS as RLLS
     from .estimators.matching import MMD as MMD
     from .estimators.matching import Adversarial as Adversarial
@@ -17,6 +15,8 @@ if TYPE_CHECKING:
     from .plots import plot_confusion as plot_confusion
     from .plots import plot_mix as plot_mix
     from .plots import plot_weights as plot_weights
+    from .results.array_tests import check_label_shift as check_label_shift
+    from .results.array_tests import detect_shift as detect_shift
     from .results.arrays import estimate as estimate
     from .results.estimate import Estimate as Estimate
     from .results.statistics import ShiftStatistics as ShiftStatistics
@@ -45,9 +45,9 @@ _HOMES = {
     "PriorTracker": "streaming.tracker",
     "RLLS": "estimators.confusion",
     "ShiftStatistics": "results.statistics",
-    "check_label_shift": "diagnostics.shift_tests",
+    "check_label_shift": "results.array_tests",
     "correct": "calibration.correction",
-    "detect_shift": "diagnostics.shift_tests",
+    "detect_shift": "results.array_tests",
     "estimate": "results.arrays",
     "plot_confusion": "plots",
     "plot_mix": "plots",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from .core.classes import ClassNames, listed_names
 from .core.inputs import as_prior, as_tensor
 from .core.storage import atomic_path
 
@@ -31,8 +32,17 @@ def plot_mix(
 ) -> Axes:
     """Draw the source mix and the estimated target mix, with `level` intervals unless None.
 
-    `true_prior` [K] adds the true target mix. Above 30 classes the bars give way to a curve over
-    the classes, ranked by estimated share.
+    Above 30 classes the bars give way to a curve over the classes, ranked by estimated share.
+
+    Args:
+        estimate: what to draw.
+        true_prior: [K] the true target mix, if it is known.
+        ax: the axes to draw on and return; by default those of a new pyplot figure.
+        level: of the intervals.
+
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
+    >>> plot_mix(ls.estimate(val, [0, 1] * 50, val[:75]), ax=new_figure().gca()).get_xlabel()
+    'class'
     """
     ax = _axes(ax)
     source, target = _array(estimate.source_prior), _array(estimate.target_prior)
@@ -62,7 +72,9 @@ def plot_mix(
         else:
             ax.fill_between(x, low, high, color=TARGET_COLOUR, alpha=0.25, linewidth=0, label=label)
     if true_prior is not None:
-        truth = _array(as_prior(true_prior, "true_prior", count, torch.device("cpu")))[order]
+        truth = _array(as_prior(true_prior, "true_prior", estimate.classes, torch.device("cpu")))[
+            order
+        ]
         size = 5 if few else 1.5
         ax.plot(x, truth, "D", color="#d55e00", markersize=size, label="target, true", zorder=3)
     ax.set_ylabel("share of rows")
@@ -72,11 +84,19 @@ def plot_mix(
 
 
 def plot_weights(
-    history: Any, class_names: Sequence[str] | None = None, ax: Axes | None = None
+    history: Any, class_names: ClassNames | None = None, ax: Axes | None = None
 ) -> Axes:
     """Draw each class's weight over the validation runs, from `history` [runs, K].
 
     Above 10 classes, the 10 that end farthest from 1 get lines and a band spans the others.
+
+    Args:
+        history: [runs, K], such as the callback's `history`; another shape raises ValueError.
+        class_names: [K] names, or a mapping such as `id2label`.
+        ax: the axes to draw on and return; by default those of a new pyplot figure.
+
+    >>> plot_weights([[1.0, 1.0], [1.5, 0.5]], ["cat", "dog"], new_figure().gca()).get_ylabel()
+    'class weight'
     """
     if isinstance(history, Sequence) and len(history):
         history = torch.stack([as_tensor(row, "history").cpu() for row in history])
@@ -106,6 +126,14 @@ def plot_confusion(estimate: Estimate, ax: Axes | None = None) -> Axes:
     """Draw p(predicted class | true class) on the validation rows.
 
     Above 125 classes, a cell shows the largest entry of a block, so that one confused pair shows.
+
+    Args:
+        estimate: one whose `confusion` is not None; any other raises ValueError.
+        ax: the axes to draw on and return; by default those of a new pyplot figure.
+
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
+    >>> plot_confusion(ls.estimate(val, [0, 1] * 50, val), new_figure().gca()).get_ylabel()
+    'true class'
     """
     if estimate.confusion is None:
         raise ValueError(
@@ -173,10 +201,11 @@ def _array(values: Any) -> np.ndarray:
     return as_tensor(values, "values").cpu().double().numpy()
 
 
-def _names(class_names: Sequence[str] | None, count: int) -> list[str]:
-    if class_names is not None and len(class_names) != count:
-        raise ValueError(f"class_names has {len(class_names)} names for {count} classes")
-    return [plain_text(name) for name in (range(count) if class_names is None else class_names)]
+def _names(class_names: ClassNames | None, count: int) -> list[str]:
+    names = listed_names(range(count) if class_names is None else class_names)
+    if len(names) != count:
+        raise ValueError(f"class_names has {len(names)} names for {count} classes")
+    return [plain_text(name) for name in names]
 
 
 def _name_ticks(axis: Any, names: Sequence[str], slant: bool) -> None:

@@ -1,10 +1,21 @@
 """Correct a classifier's outputs for a new class mix: q(y|x) ∝ p(y|x) q(y) / p(y)."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
-from ..core.inputs import Array, as_prior, both_columns, log_probabilities, normalised_logs
-from ..core.numerics import at_least_float32, plain_torch, result_dtype
+from ..core.classes import Classes, ClassNames
+from ..core.inputs import (
+    Array,
+    as_prior,
+    as_shaped,
+    both_columns,
+    log_probabilities,
+    normalised_logs,
+    score_width,
+)
+from ..core.numerics import as_result, at_least_float32, plain_torch, result_dtype
 from .map import Calibration
 
 
@@ -13,25 +24,38 @@ def class_weights(source_prior: Tensor, target_prior: Tensor) -> Tensor:
     return torch.where(source_prior > 0, target_prior / source_prior, 1)
 
 
-def with_unseen_classes(mix: Tensor, source_prior: Tensor) -> Tensor:
-    """A class that the source mix lacks keeps a weight of 1, under `Calibration.identity`."""
-    return mix.where(source_prior > 0, 1 / len(mix))
-
-
 @plain_torch()
 def correct(
-    logits: Array, source_prior: Array, target_prior: Array, *, inputs: str = "logits"
+    logits: Array,
+    source_prior: Array,
+    target_prior: Array,
+    *,
+    inputs: str = "logits",
+    class_names: ClassNames | None = None,
 ) -> Tensor:
-    """Log-probabilities [n, K] for a target whose class mix is known.
+    """Log-probabilities for a target whose class mix is known.
 
-    `logits` is [n, K], or [n] for two classes, from a calibrated model trained on the mix
-    `source_prior` [K]. The mixes may be shares or counts.
+    Args:
+        logits: [n, K], [n, ..., K], or [n] for two classes, from a calibrated model.
+        source_prior: [K] the mix that it was trained on, as shares or counts.
+        target_prior: [K] the target's mix. Dicts and Series are matched to the classes by name.
+        inputs: "logits" or "probabilities".
+        class_names: [K] the classes' names in order; by default a data frame's columns.
+
+    Returns:
+        [n, K] or [n, ..., K], on the device of `logits`.
+
+    Raises:
+        ValueError: a row is bad, names do not match, or only the target has some class.
 
     >>> correct([[0.0, 0.0]], [0.5, 0.5], [0.9, 0.1]).exp()
     tensor([[0.9000, 0.1000]], dtype=torch.float64)
     """
-    log_probs = log_probabilities(logits, "logits", inputs)
-    classes, device = log_probs.shape[1], log_probs.device
+    classes = (
+        Classes(score_width(logits, "logits")).named(class_names).with_columns(logits, "logits")
+    )
+    scores = as_shaped(logits, "logits", classes)
+    log_probs, device = log_probabilities(scores, "logits", inputs), scores.device
     source = as_prior(source_prior, "source_prior", classes, device)
     target = as_prior(target_prior, "target_prior", classes, device)
     unseen = ((source == 0) & (target > 0)).nonzero()[:, 0].tolist()
@@ -41,7 +65,9 @@ def correct(
             "Reweighting cannot add a class that the model never saw."
         )
     shift = torch.where(target > 0, class_weights(source, target), 0).log()
-    return (log_probs.to(result_dtype(device)) + shift).log_softmax(1)
+    return (
+        (log_probs.to(result_dtype(device)) + shift).log_softmax(1).unflatten(0, scores.shape[:-1])
+    )
 
 
 class Corrector(nn.Module):
@@ -52,11 +78,28 @@ class Corrector(nn.Module):
 
     log_prior: Tensor
 
-    def __init__(self, calibration: Calibration, prior: Tensor, inputs: str = "logits") -> None:
+    def __init__(
+        self, calibration: Calibration, mix: Tensor, source_prior: Tensor, inputs: str = "logits"
+    ) -> None:
         super().__init__()
         self.inputs = inputs
         self.calibration = calibration
-        self.register_buffer("log_prior", prior.log())
+        # A class that the source mix lacks keeps a weight of 1, under `Calibration.identity`.
+        self.register_buffer("log_prior", mix.where(source_prior > 0, 1 / len(mix)).log())
+
+    def portable(self) -> "Corrector":
+        """A copy whose buffers are float32, contiguous and share no memory."""
+        own = copy.deepcopy(self).float()
+        for module in own.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.clone(memory_format=torch.contiguous_format))
+        return own
+
+    def exactly(self, log_probs: Tensor, scores: Tensor) -> Tensor:
+        """Corrected in float64, in the shape and on the device of the `scores` they came from."""
+        device = self.calibration.bias.device
+        corrected = self.from_log_probabilities(log_probs.to(device).double())
+        return as_result(corrected, scores.device).unflatten(0, scores.shape[:-1])
 
     def forward(self, scores: Tensor) -> Tensor:
         scores = scores[:, None] if scores.ndim == 1 else scores
@@ -66,4 +109,5 @@ class Corrector(nn.Module):
 
     def from_log_probabilities(self, log_probs: Tensor) -> Tensor:
         likelihood = self.calibration.log_likelihood(log_probs)
-        return (likelihood + self.log_prior.to(likelihood.dtype)).log_softmax(1)
+        corrected = (likelihood + self.log_prior.to(likelihood)).log_softmax(1)
+        return corrected + 0 * log_probs[:, :1]  # a row of NaN stays one

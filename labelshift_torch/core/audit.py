@@ -8,16 +8,18 @@ from torch import Tensor
 from .numerics import result_dtype
 
 SUM_TOLERANCE = 0.11  # probabilities saved in bfloat16, or with few decimals, are off by this
-GLANCE = 64  # one row of real logits clears them all, so a few of each piece are enough
+OVERSHOOT = 1e-3  # past 0 or 1, as from 1 − Σp in float16
+GLANCE = 64  # one row of real logits clears them all, so a few of each chunk are enough
 
 NOT_FINITE, NOT_PROBABILITY, BAD_LABEL, REAL_LOGITS, LOWEST, MINUS_HIGHEST = range(6)
 FAULTS = {
-    "label": "is not a class index: labels must be {classes}",
+    "label": "is not a class index or name: labels must be {classes}",
     "not_finite": "holds NaN or infinity. Drop that row, or mend the model or input that made it.",
     "not_probabilities": 'is negative or does not sum to 1, but inputs="probabilities". Pass '
-    'inputs="logits" for logits or log-probabilities, and save probabilities with more decimals.',
-    "multi_label": "does not sum to 1, though its scores lie between 0 and 1. If they are "
-    "multi-label scores, estimate each label on its own, from its one column.",
+    'inputs="logits" for logits or log-probabilities, and save probabilities with more decimals. '
+    "Multi-label scores need an estimate for each label, from its one column.",
+    "multi_label": "are multi-label, but label shift needs one class a row. Estimate each label on "
+    "its own, as two classes, from its one column of scores.",
     "not_logits": 'are probabilities, but inputs="logits". Pass inputs="probabilities", or give '
     "their logarithms.",
 }
@@ -50,8 +52,8 @@ class BadRowError(ValueError):
 def _like_probabilities(table: Tensor) -> Tensor:
     tolerance = max(SUM_TOLERANCE, min(0.004 * table.shape[1], 0.4))  # each column is rounded
     if table.shape[1] == 1:
-        return (table[:, 0] >= 0) & (table[:, 0] <= 1)
-    return (table.amin(1) >= 0) & ((table.sum(1) - 1).abs() <= tolerance)
+        return (table[:, 0] >= -OVERSHOOT) & (table[:, 0] <= 1 + OVERSHOOT)
+    return (table.amin(1) >= -OVERSHOOT) & ((table.sum(1) - 1).abs() <= tolerance)
 
 
 class Audit:
@@ -101,9 +103,11 @@ class Audit:
         self.rows += len(table)
 
     def _glance(self, table: Tensor, mask: Tensor | None) -> None:
-        if mask is None and table.shape[1] > 1:
-            table = table[:GLANCE]
-        if table.is_cpu and mask is None and table.min() < 0:
+        if table.shape[1] > 1:
+            few = min(GLANCE, len(table))
+            rows = slice(few) if mask is None else mask.float().topk(few).indices
+            table, mask = table[rows], None if mask is None else mask[rows]
+        if table.is_cpu and mask is None and table.min() < -OVERSHOOT:
             self.marks[REAL_LOGITS] = 0
             return
         self._mark_first(REAL_LOGITS, ~_like_probabilities(table), mask)
@@ -124,7 +128,7 @@ class Audit:
     def raise_faults(self, name: str, num_classes: int = 0, labels_name: str = "") -> None:
         marks = self.marks.tolist()
         if marks[BAD_LABEL] < math.inf:
-            classes = f"class indices, whole numbers from 0 to {num_classes - 1}"
+            classes = f"whole numbers from 0 to {num_classes - 1}"
             raise BadRowError(labels_name or name, int(marks[BAD_LABEL]), "label", classes)
         for mark, kind in ((NOT_FINITE, "not_finite"), (NOT_PROBABILITY, "not_probabilities")):
             if marks[mark] < math.inf:

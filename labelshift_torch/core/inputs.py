@@ -1,17 +1,19 @@
 """Turn users' arrays into checked tensors."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .audit import Audit
+from .audit import Audit, BadRowError
+from .classes import IGNORED, Classes
 from .numerics import at_least_float32, result_dtype, row_softmax
 
-Array: TypeAlias = Tensor | np.ndarray | Sequence[Any]
+Array: TypeAlias = Tensor | np.ndarray | Sequence[Any] | Mapping[Any, Any]
 
 INPUTS = ("logits", "probabilities", "features")
 IMPOSSIBLE = -1e4  # stands for the logarithm of an exact zero
@@ -34,7 +36,7 @@ def as_tensor(values: Array, name: str, device: torch.device | None = None) -> T
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(
                 f"{name} must be a tensor, an array or a rectangular list of numbers. "
-                "Give classes by their index, and leave no value missing."
+                "Leave out columns of text, and leave no value missing."
             ) from error
     if values.is_complex():
         raise ValueError(f"{name} must hold real numbers; got {values.dtype}")
@@ -43,23 +45,48 @@ def as_tensor(values: Array, name: str, device: torch.device | None = None) -> T
     return values.detach().to(device)
 
 
-def as_table(values: Array, name: str, device: torch.device | None = None) -> Tensor:
-    """`values` as [rows, columns], where [rows] counts as one column."""
-    table = as_tensor(values, name, device)
-    if table.ndim not in (1, 2) or (table.ndim == 2 and table.shape[1] == 0):
+def shape_of(values: Array, name: str) -> tuple[int, ...]:
+    return tuple(values.shape if hasattr(values, "shape") else as_tensor(values, name).shape)
+
+
+def score_width(values: Array, name: str) -> int:
+    """How many classes such scores are for."""
+    shape = shape_of(values, name)
+    return max(2, shape[-1]) if len(shape) > 1 else 2
+
+
+def as_shaped(
+    values: Array, name: str, classes: Classes | None = None, device: torch.device | None = None
+) -> Tensor:
+    """Scores [rows, ..., columns] in the order of `classes`, where [rows] counts as one column."""
+    order = classes and classes.column_order(values, name)
+    scores = as_tensor(values, name, device)
+    if scores.ndim == 0 or (scores.ndim > 1 and scores.shape[-1] == 0):
         raise ValueError(
-            f"{name} must have shape [rows, classes], or [rows] for two classes; "
-            f"got {list(table.shape)}. Move the classes last and flatten the rest."
+            f"{name} must have shape [rows, classes], [rows] for two classes, or "
+            f"[rows, ..., classes] for tokens or pixels; got {list(scores.shape)}"
         )
-    return table[:, None] if table.ndim == 1 else table
+    scores = scores[:, None] if scores.ndim == 1 else scores
+    if (
+        classes
+        and not classes.features
+        and len(scores)
+        and max(2, scores.shape[-1]) != classes.count
+    ):
+        raise ValueError(
+            f"{name} must have shape [rows, {classes.count}], with one column for each of the "
+            f"{classes.count} classes; got {scores.shape[-1]}, in shape {list(scores.shape)}. "
+            f"Put the classes last, and give a single row as [1, {classes.count}]."
+        )
+    return scores[:, order] if order else scores
 
 
 def both_columns(table: Tensor, inputs: str) -> Tensor:
     """One score a row is the second class's; add the first's."""
+    if inputs == "probabilities":  # which may be rounded past 0 or 1
+        return (table if table.shape[1] > 1 else torch.cat([1 - table, table], 1)).clamp(min=0)
     if table.shape[1] > 1 or inputs == "features":
         return table
-    if inputs == "probabilities":
-        return torch.cat([1 - table, table], 1)
     return torch.cat([-table, table], 1).clamp(max=0)  # an infinite logit stays meaningful
 
 
@@ -68,7 +95,9 @@ def as_scores(
 ) -> Tensor:
     """Scores [rows, classes] in float32 or float64. Only shapes are checked: no host sync."""
     check_choice(inputs, "inputs", INPUTS)
-    return both_columns(at_least_float32(as_table(values, name, device)), inputs)
+    return both_columns(
+        at_least_float32(as_shaped(values, name, None, device).flatten(0, -2)), inputs
+    )
 
 
 def normalised_logs(scores: Tensor, inputs: str) -> Tensor:
@@ -77,12 +106,10 @@ def normalised_logs(scores: Tensor, inputs: str) -> Tensor:
     return row_softmax(logits, log=True).clamp(min=IMPOSSIBLE)
 
 
-def log_probabilities(
-    values: Array, name: str, inputs: str = "logits", device: torch.device | None = None
-) -> Tensor:
-    """Finite log-probabilities [rows, classes], after checking every value."""
+def log_probabilities(scores: Tensor, name: str, inputs: str) -> Tensor:
+    """Finite log-probabilities [rows, classes] of `as_shaped` scores, after checking each value."""
     check_choice(inputs, "inputs", INPUTS[:2])
-    table = at_least_float32(as_table(values, name, device))
+    table = at_least_float32(scores.flatten(0, -2))
     audit = Audit(inputs, table.device)
     if len(table):
         audit.scores(table)
@@ -90,23 +117,48 @@ def log_probabilities(
     return normalised_logs(both_columns(table, inputs), inputs)
 
 
-def as_column(values: Array, name: str, rows: int, device: torch.device | None) -> Tensor:
-    """One value for each of `rows` rows, as [rows]."""
-    column = as_tensor(values, name, device)
-    if column.shape not in ((rows,), (rows, 1)):
-        raise ValueError(
-            f"{name} must hold one value for each of the {rows} rows of scores; "
-            f"got shape {list(column.shape)}"
-            + (". Turn one-hot labels into indices with argmax." if column.ndim == 2 else "")
-        )
-    return column.reshape(rows)
+def as_column(
+    values: Array, name: str, shape: Sequence[int], device: torch.device | None
+) -> Tensor:
+    """One value for each row of scores whose shape is [*shape, K], flattened."""
+    column, rows = as_tensor(values, name, device), math.prod(shape)
+    if column.shape in (tuple(shape), (*shape, 1), (rows,)):
+        return column.reshape(rows)
+    hint = ". For tokens or pixels, put the classes last." if len(shape) > 1 else ""
+    if column.shape[:-1] == tuple(shape) and ((column == 0) | (column == 1)).all():
+        if (column.sum(-1) != 1).any():
+            raise BadRowError(name, None, "multi_label")
+        hint = ". Turn one-hot labels into indices with argmax."
+    raise ValueError(
+        f"{name} must hold one value for each of the {' × '.join(map(str, shape))} rows of scores; "
+        f"got shape {list(column.shape)}{hint}"
+    )
+
+
+class Batch(NamedTuple):
+    """Rows whose shapes are checked, but not yet their values."""
+
+    scores: Tensor  # [n, K], or [n, 1] for two classes
+    labels: Tensor | None
+    mask: Tensor | None
+
+
+def counted_rows(scores: Tensor, labels: Tensor | None, mask: Tensor | None) -> Tensor | None:
+    """`mask`, less what Hugging Face pads with -100: labels, and whole rows of token scores."""
+    keep = [] if mask is None else [mask.bool()]
+    if labels is not None and labels.is_signed():
+        wanted = labels != IGNORED
+        keep += [] if wanted.is_cpu and wanted.all() else [wanted]
+    if scores.ndim > 2:
+        keep.append(((scores[..., 0] != IGNORED) | (scores.amax(-1) != IGNORED)).flatten())
+    return reduce(torch.logical_and, keep) if keep else None
 
 
 def as_labels(
     values: Array, name: str, rows: int, num_classes: int, device: torch.device | None = None
 ) -> Tensor:
     """Checked class indices, int64 [rows]."""
-    labels = as_column(values, name, rows, device)
+    labels = as_column(values, name, (rows,), device)
     audit = Audit("logits", labels.device)
     if rows:
         labels = audit.labels(labels, num_classes)
@@ -114,33 +166,16 @@ def as_labels(
     return labels.long()
 
 
-def in_columns_of(reference: Any, table: Any) -> Any:
-    """Two data frames with the same column names are matched by name, not by place."""
-    names, theirs = (list(getattr(frame, "columns", ())) for frame in (reference, table))
-    return table[names] if names != theirs and set(names) == set(theirs) else table
-
-
-def _in_class_order(shares: Any, name: str) -> Any:
-    """A pandas Series, such as `value_counts()`, names the class of each share in its index."""
-    if not hasattr(shares, "sort_index") or shares.index.is_monotonic_increasing:
-        return shares
-    if set(shares.index) != set(range(len(shares))):
-        raise ValueError(
-            f"{name} is a Series whose index is not the class indices. Put it in the order of the "
-            "score columns, and pass its .to_numpy()."
-        )
-    return shares.sort_index()
-
-
 def as_prior(
-    values: Array, name: str, num_classes: int, device: torch.device | None = None
+    values: Array, name: str, classes: Classes | int, device: torch.device | None = None
 ) -> Tensor:
-    """A class mix [classes] that sums to 1, from shares or counts."""
-    prior = as_tensor(_in_class_order(values, name), name, device)
+    """A class mix [classes] that sums to 1, from shares or counts, by name if they have names."""
+    classes = classes if isinstance(classes, Classes) else Classes(classes)
+    prior = as_tensor(classes.in_order(values, name), name, device)
     prior = prior.to(result_dtype(prior.device))
-    if prior.shape != (num_classes,):
+    if prior.shape != (classes.count,):
         raise ValueError(
-            f"{name} must hold one share for each of the {num_classes} classes; "
+            f"{name} must hold one share for each of the {classes.count} classes; "
             f"got shape {list(prior.shape)}"
         )
     total = prior.sum()

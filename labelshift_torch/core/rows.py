@@ -32,9 +32,9 @@ def _largest(table: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Rows:
-    """A matrix [n, K] of log-probabilities (or features), whole or cut to each row's top scores.
+    """A matrix [n, K] of log-probabilities (or features), whole or only each row's top-k scores.
 
-    When cut, `classes` [n, m] names the first m columns of `values` [n, m + 1], and the last column
+    Then `classes` [n, m] names the first m columns of `values` [n, m + 1], and the last column
     is the one level that all other classes share. That is again a classifier's output, the same on
     source and target, so label shift still holds for it. A *table* is any tensor in this layout.
     """

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .counts import class_counts
+
 RUNS = 16
 
 
@@ -46,6 +48,17 @@ class Sums:
             runs = vectors[:whole].view(RUNS, whole // RUNS, len(self.target)).sum(1)
             vectors = torch.cat([runs, vectors[whole:]])
         self.target += vectors.sum(0)
+
+    def add_predictions(
+        self, predicted: Tensor, labels: Tensor | None, mask: Tensor | None
+    ) -> None:
+        """Add rows as the one-hot vectors of their `predicted` classes [n]."""
+        if labels is None:
+            self.target += class_counts(predicted, len(self.target), mask)
+            return
+        cells, ones = labels * len(self.target) + predicted, self.target.new_ones(len(labels))
+        for totals in (self.first, self.second):
+            totals.view(-1).index_add_(0, cells, ones)
 
     def merge(self, other: "Sums") -> None:
         for name, total in vars(self).items():

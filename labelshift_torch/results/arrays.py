@@ -1,17 +1,22 @@
 """Estimate from arrays that are already in memory."""
 
-from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.inputs import Array, as_column, as_table, as_tensor, in_columns_of
+from ..core.classes import ClassNames, label_array, listed_names
+from ..core.inputs import INPUTS, Array, Batch, check_choice, score_width
 from ..estimators.base import Estimator, KeptRows
+from .collector import Collector
 from .estimate import Estimate
+from .plan import Plan
 from .statistics import ShiftStatistics
 
-COPIED_VALUES = 2**19  # copying larger arrays would add much to an estimate's time and memory
+# The most numbers that a method which needs only sums copies of each side, for later. At 1,000
+# classes and 20,000 rows, this much adds a twentieth to its time.
+COPIED_VALUES = {"source": 2**23, "target": 2**22}
 
 
 def estimate(
@@ -23,67 +28,137 @@ def estimate(
     inputs: str = "logits",
     seed: int = 0,
     *,
-    class_names: Sequence[str] | None = None,
+    class_names: ClassNames | None = None,
     target_labels: Array | None = None,
+    target_mask: Array | None = None,
 ) -> Estimate:
     """Estimate the target's class mix and the weights β from a classifier's outputs.
 
+    Data frames, text labels, dicts and Series are matched to the classes by name.
+
     Args:
-        val_logits: [n, K] outputs on held-out source rows, or [n] for two classes.
-        val_labels: [n] their class indices.
-        target_logits: [m, K] outputs on the unlabelled target rows.
+        val_logits: [n, K] outputs on held-out source rows, [n] for two classes, or [n, ..., K] for
+            tokens or pixels.
+        val_labels: [n] or [n, ...] their classes, by index or name. Rows with -100 are left out.
+        target_logits: [m, K] or [m, ..., K] outputs on the unlabelled target rows.
         method: a method's name, or an estimator object with its own settings.
         train_prior: [K] the training mix (shares or counts), if it is not the validation mix.
         inputs: "logits", "probabilities", or "features" ([n, D], for the matching methods).
         seed: fixes every random choice.
-        class_names: [K] names for the report and plots.
+        class_names: [K] names in the order of the columns, or a mapping such as `id2label`.
         target_labels: [m] labels of a randomly chosen few target rows, and -1 for the others.
+        target_mask: [m] or [m, ...] the target rows that count, such as an attention mask.
+
+    Returns:
+        An `Estimate`, which holds no reference to the arrays.
+
+    Raises:
+        BadRowError: a row holds NaN, contradicts `inputs`, or has a label that is no class.
+        ValueError: shapes or names do not match, or the method cannot take this input.
 
     >>> val = [[2.0, -2.0], [-2.0, 2.0]]
     >>> estimate(val, [0, 1], val + val[:1] * 2, method="bbse").target_prior
     tensor([0.7500, 0.2500], dtype=torch.float64)
     """
-    given = [part for part in (val_logits, target_logits) if isinstance(part, Tensor)]
-    source = as_table(val_logits, "val_logits", given[0].device if given else None)
-    classes = max(2, source.shape[1])
-    if inputs == "features":
-        classes = _classes_of_features(val_labels, train_prior, class_names)
-    target = as_table(in_columns_of(val_logits, target_logits), "target_logits", source.device)
-    labels = as_column(val_labels, "val_labels", len(source), source.device)
-    statistics = ShiftStatistics(classes, method, inputs, seed=seed)
+    count = _count_classes(val_logits, val_labels, inputs, train_prior, class_names)
+    statistics = ShiftStatistics(count, method, inputs, seed=seed, class_names=class_names)
+    batches = _collect(
+        statistics, val_logits, val_labels, target_logits, target_labels, target_mask
+    )
+    if statistics.plan.rows == "none":
+        plan = statistics.plan.for_rows("sample")
+        copies = {side: _copied_sample(plan, side, batch) for side, batch in batches.items()}
+        statistics.late_rows = partial(_kept_rows, plan, copies)
+    return statistics.estimate(train_prior=train_prior)
+
+
+def sampled(
+    val_logits: Array,
+    val_labels: Array,
+    inputs: str,
+    seed: int,
+    class_names: ClassNames | None,
+    target_logits: Array | None = None,
+    target_mask: Array | None = None,
+    rows: str = "sample",
+) -> ShiftStatistics:
+    """Statistics that hold only checked rows: a "sample", or "all" that a method would keep."""
+    check_choice(inputs, "inputs", INPUTS[:2])
+    count = _count_classes(val_logits, val_labels, inputs, None, None)
+    statistics = ShiftStatistics(count, "mlls", inputs, seed=seed, class_names=class_names)
+    statistics.plan = statistics.plan.for_rows(rows)
+    _collect(statistics, val_logits, val_labels, target_logits, None, target_mask)
+    return statistics
+
+
+def _collect(
+    statistics: ShiftStatistics,
+    val_logits: Array,
+    val_labels: Array,
+    target_logits: Array | None,
+    target_labels: Array | None = None,
+    target_mask: Array | None = None,
+) -> dict[str, Batch]:
     statistics.names.update(source="val_logits", target="target_logits")
     statistics.label_names.update(source="val_labels", target="target_labels")
-    statistics.update_source(source, labels)
-    statistics.update_target(target, labels=target_labels)
-    if statistics.plan.rows == "none":
-        held = [t if t.numel() > COPIED_VALUES else t.clone() for t in (source, labels, target)]
-        statistics.late_rows = partial(_sample_rows, statistics, *held)
-    return statistics.estimate(train_prior=train_prior, class_names=class_names)
+    tensors = [part for part in (val_logits, target_logits) if isinstance(part, Tensor)]
+    unnamed = target_logits is not None and not hasattr(target_logits, "columns")
+    if unnamed and statistics.classes.column_order(val_logits, "val_logits"):
+        raise ValueError(
+            "the columns of val_logits are not in the order of the classes, and target_logits "
+            "has no column names to match. Give both as data frames, or neither."
+        )
+    for scores, name in ((val_logits, "val_logits"), (target_logits, "target_logits")):
+        statistics.classes = statistics.classes.with_columns(scores, name)
+    device = tensors[0].device if tensors else None
+    batches = {"source": statistics.update("source", val_logits, val_labels, None, device)}
+    if target_logits is not None:
+        batches["target"] = statistics.update("target", target_logits, target_labels, target_mask)
+    return batches
 
 
-def _sample_rows(
-    first: ShiftStatistics, source: Tensor, labels: Tensor, target: Tensor
-) -> KeptRows:
-    """Methods that need only sums read the arrays again if correction or a test needs rows."""
-    plan = first.plan
-    again = ShiftStatistics(plan.num_classes, "bbse", plan.inputs, keep_rows=True, seed=plan.seed)
-    again.update_source(source, labels)
-    again.update_target(target)
-    for name in ("confusion", "target_mean"):
-        if not torch.allclose(getattr(first, name), getattr(again, name), rtol=1e-6, atol=1e-12):
-            raise ValueError(
-                "val_logits or target_logits were overwritten after the estimate, which does not "
-                "copy large arrays. Pass copies, or call estimate again."
-            )
-    evidence = again.source_evidence(None)
-    return evidence.source, evidence.target
+def _copied_sample(plan: Plan, side: str, batch: Batch) -> Batch:
+    """A bounded random sample of the rows as they were given."""
+    table, labels, mask = batch
+    limit = min(plan.capacity(plan.row_width), COPIED_VALUES[side] // table.shape[1])
+    index = None if mask is None else mask.nonzero()[:, 0]
+    rows = len(table if index is None else index)
+    if rows > limit:
+        chosen = np.random.default_rng(plan.seed % 2**32).choice(rows, limit, False, shuffle=False)
+        places = torch.from_numpy(np.sort(chosen)).to(table.device)
+        index = places if index is None else index[places]
+    if index is None:
+        return Batch(table.clone(), None if labels is None else labels.clone(), None)
+    return Batch(_rows_at(table, index), None if labels is None else labels[index], None)
 
 
-def _classes_of_features(
-    labels: Array, train_prior: Array | None, class_names: Sequence[str] | None
+def _rows_at(table: Tensor, index: Tensor) -> Tensor:
+    if table.is_cpu and table.dtype != torch.bfloat16:  # NumPy's huge pages fill 3 times faster
+        return torch.from_numpy(table.numpy()[index.numpy()])
+    return table[index]
+
+
+def _kept_rows(plan: Plan, batches: dict[str, Batch]) -> KeptRows:
+    collector = Collector(plan, batches["source"].scores.device)
+    for side, batch in batches.items():
+        collector.add(side, batch)
+    return collector.kept_rows()
+
+
+def _count_classes(
+    scores: Array,
+    labels: Array,
+    inputs: str,
+    train_prior: Array | None,
+    class_names: ClassNames | None,
 ) -> int:
-    for listing in (train_prior, class_names):
-        if listing is not None:
-            return len(listing)
-    values = as_tensor(labels, "val_labels").float().nan_to_num(0, 0, 0)
-    return max(2, int(values.max()) + 1) if values.numel() else 2
+    if inputs != "features":
+        return score_width(scores, "val_logits")
+    if class_names is not None:
+        return len(listed_names(class_names))
+    if train_prior is not None:
+        return len(train_prior)
+    values = label_array(labels)
+    if values.dtype.kind == "U":
+        return max(2, len(np.unique(values)))
+    return max(2, int(np.nan_to_num(values, nan=0, posinf=0).max(initial=0)) + 1)

@@ -1,12 +1,14 @@
-"""Fold batches into sums and row samples, in pieces of the size that the device likes."""
+"""Fold batches into sums and row samples, in chunks of the size that the device likes."""
 
 import torch
 from torch import Tensor
 
 from ..core import fused
 from ..core.audit import Audit
+from ..core.classes import UNLABELLED
 from ..core.counts import class_counts
-from ..core.inputs import both_columns, normalised_logs
+from ..core.design_effect import design_effect, example_moments
+from ..core.inputs import Batch, both_columns, normalised_logs
 from ..core.numerics import (
     NARROW,
     at_least_float32,
@@ -23,26 +25,24 @@ from .formats import SUMS
 from .plan import Plan
 
 SIDES = ("source", "target")
-UNLABELLED = -1
 MAX_WAITING_ROWS = 4096  # of one batch
 MAX_WAITING = 256  # batches; each costs host memory however small it is
 
-Batch = tuple[Tensor, Tensor | None, Tensor | None]  # scores, labels, mask
-
 
 class Collector:
-    """The state behind `ShiftStatistics`. Small batches wait until they fill a piece."""
+    """The state behind `ShiftStatistics`. Small batches wait until they fill a chunk."""
 
     @plain_torch()
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, self.device = plan, device
         self.working_device = device = working_device(device)
-        self.width: int | None = None if plan.inputs == "features" else plan.num_classes
+        self.width: int | None = None  # of features
         kinds = [kind for kind in ("soft", "hard") if getattr(plan, kind)]
         self.sums = {kind: Sums.zeros(plan.num_classes, device) for kind in kinds}
         self._counts = torch.zeros(len(SIDES), plan.num_classes, dtype=torch.float64, device=device)
         self._num_target = self._counts.new_zeros((), dtype=torch.long)
         self._audits = {side: Audit(plan.inputs, device) for side in SIDES}
+        self._moments: dict[str, Tensor] = {}  # of the sides whose rows came as examples' tokens
         self._samples: dict[str, RowSample] = {}
         self._waiting: dict[str, list[Batch]] = {side: [] for side in SIDES}
         self._waiting_rows = dict.fromkeys(SIDES, 0)
@@ -51,23 +51,35 @@ class Collector:
 
     def check_width(self, width: int, name: str) -> None:
         self.width = self.width or width
-        binary = self.plan.inputs != "features" and self.width == 2
-        if width != self.width and not (binary and width == 1):
-            unit = "features" if self.plan.inputs == "features" else "classes"
+        if self.plan.inputs == "features" and width != self.width:
             raise ValueError(
-                f"{name} must have one column for each of the {self.width} {unit}; got {width}"
+                f"{name} must have one column for each of the {self.width} features; got {width}"
             )
 
-    def add(self, side: str, table: Tensor, labels: Tensor | None, mask: Tensor | None) -> None:
+    @plain_torch()
+    def add_examples(self, side: str, batch: Batch, examples: int) -> None:
+        """Note how alike the rows of each example are. They lie together, and have a mask."""
+        scores, labels, mask = (p if p is None else p.unflatten(0, (examples, -1)) for p in batch)
+        labels = labels if side == "source" else None
+        self._add_moments(side, example_moments(scores, labels, mask, self.plan.inputs))
+
+    def _add_moments(self, side: str, moments: Tensor) -> None:
+        self._moments[side] = moments + self._moments.get(side, 0)
+
+    def design_effects(self) -> tuple[float, float]:
+        effects = {side: design_effect(moments) for side, moments in self._moments.items()}
+        return effects.get("source", 1.0), effects.get("target", 1.0)
+
+    def add(self, side: str, batch: Batch) -> None:
+        table, labels, mask = batch
         size, waiting = piece_rows(table.shape[1], self.working_device), self._waiting[side]
-        batch = (table, labels, mask)
         large = len(table) > min(size // 8, MAX_WAITING_ROWS)
         if large or (waiting and _form(waiting[0]) != _form(batch)):
             self._flush(side)
         if large:
             return self._fold(side, batch)
         # Copied, since the caller may reuse its memory.
-        waiting.append((table.clone(), _copy(labels), _copy(mask)))
+        waiting.append(Batch(table.clone(), _copy(labels), _copy(mask)))
         self._waiting_rows[side] += len(table)
         if self._waiting_rows[side] >= size or len(waiting) >= MAX_WAITING:
             self._flush(side)
@@ -81,7 +93,7 @@ class Collector:
                 )
                 waiting.clear()
                 self._waiting_rows[side] = 0
-                self._fold(side, (table, labels, mask))
+                self._fold(side, Batch(table, labels, mask))
 
     @plain_torch()
     def _fold(self, side: str, batch: Batch) -> None:
@@ -90,35 +102,40 @@ class Collector:
         plan, audit = self.plan, self._audits[side]
         only_soft_sums = plan.rows == "none" and not plan.hard and plan.inputs == "logits"
         if only_soft_sums and fused.applies(table):
-            labels = self._count(side, len(table), labels, mask)
-            audit.scores(table, mask, fused.add_logits(self.sums["soft"], table, labels, mask))
-            return
+            classes = self._checked_labels(side, labels, mask)
+            probe = fused.add_logits(self.sums["soft"], table, classes, mask)
+            if probe is not None:
+                self._count(side, len(table), classes, mask)
+                return audit.scores(table, mask, probe)
         size = piece_rows(table.shape[1], self.working_device)
         for start in range(0, len(table), size):
-            piece = slice(start, start + size)
-            scores = table[piece].to(self.working_device)
+            chunk = slice(start, start + size)
+            scores = table[chunk].to(self.working_device)
             classes, counted = (
-                None if p is None else p[piece].to(scores.device) for p in batch[1:]
+                None if p is None else p[chunk].to(scores.device) for p in batch[1:]
             )
-            classes = self._count(side, len(scores), classes, counted)
-            folded = self._fold_piece(side, *_by_label(scores, classes, counted))
+            classes = self._checked_labels(side, classes, counted)
+            self._count(side, len(scores), classes, counted)
+            folded = self._fold_chunk(side, *_by_label(scores, classes, counted))
             audit.scores(scores, counted, _probe(folded))
 
-    def _count(
-        self, side: str, rows: int, labels: Tensor | None, mask: Tensor | None
+    def _checked_labels(
+        self, side: str, labels: Tensor | None, mask: Tensor | None
     ) -> Tensor | None:
-        """Count the rows, and return their checked labels."""
-        if side == "target":
-            self._num_target += rows if mask is None else mask.sum()
         if labels is None:
             return None
         if side == "target":
-            mask = labels != UNLABELLED if mask is None else mask & (labels != UNLABELLED)
-        labels = self._audits[side].labels(labels, self.plan.num_classes, mask)
-        self._counts[SIDES.index(side)] += class_counts(labels, self.plan.num_classes)
-        return labels
+            known = labels.long() != UNLABELLED
+            mask = known if mask is None else mask & known
+        return self._audits[side].labels(labels, self.plan.num_classes, mask)
 
-    def _fold_piece(
+    def _count(self, side: str, rows: int, labels: Tensor | None, mask: Tensor | None) -> None:
+        if side == "target":
+            self._num_target += rows if mask is None else mask.sum()
+        if labels is not None:
+            self._counts[SIDES.index(side)] += class_counts(labels, self.plan.num_classes)
+
+    def _fold_chunk(
         self, side: str, table: Tensor, labels: Tensor | None, mask: Tensor | None
     ) -> Tensor:
         """Returns a table whose rows are finite where the given ones are."""
@@ -137,23 +154,21 @@ class Collector:
             self._sample(side, rows).add(rows, kept)
             if not self.sums:
                 return log_probs
+        if plan.hard:
+            self.sums["hard"].add_predictions(scores.max(1).indices, labels, mask)
         if scores.shape[1] < NARROW:  # float32 would round a row by its place in the batch
             scores = self._in_float64(scores)
         vectors = row_softmax(scores) if plan.inputs == "logits" else scores / scores.sum(1, True)
-        for kind, sums in self.sums.items():
-            if kind == "soft":
-                counted = vectors if vectors.dtype == torch.float64 else self._in_float64(vectors)
-            else:
-                predicted = scores.max(1, True).indices
-                counted = self._in_float64(vectors).zero_().scatter_(1, predicted, 1.0)
+        if plan.soft:
+            counted = vectors if vectors.dtype == torch.float64 else self._in_float64(vectors)
             if labels is None:
-                sums.add_target(counted, mask)
+                self.sums["soft"].add_target(counted, mask)
             else:
-                sums.add_source(counted, labels)
+                self.sums["soft"].add_source(counted, labels)
         return vectors
 
     def _in_float64(self, table: Tensor) -> Tensor:
-        """On a CPU, fresh memory for every piece would cost more than the sums themselves."""
+        """On a CPU, fresh memory for every chunk would cost more than the sums themselves."""
         if not table.is_cpu:
             return table.double()
         if len(self._scratch) < table.numel():
@@ -182,6 +197,10 @@ class Collector:
     def rows(self, side: str) -> int:
         self._flush(side)
         return int(self._num_target if side == "target" else self.counts(side).sum())
+
+    def seen(self, side: str) -> int:
+        """The rows that were given, masked ones too."""
+        return self._audits[side].rows + self._waiting_rows[side]
 
     def audit(self, side: str) -> Audit:
         self._flush(side)
@@ -216,6 +235,7 @@ class Collector:
             "sums": {kind: SUMS.write(sums) for kind, sums in self.sums.items()},
             "audits": {side: [audit.rows, audit.marks] for side, audit in self._audits.items()},
             "samples": samples,
+            "moments": self._moments,
         }
 
     @plain_torch()
@@ -229,6 +249,8 @@ class Collector:
         self._num_target += state["num_target"].to(device)
         for kind, sums in state["sums"].items():
             self.sums[kind].merge(Sums(**SUMS.read(sums)))
+        for side, moments in state["moments"].items():
+            self._add_moments(side, moments.to(device))
         for side, (rows, marks) in state["audits"].items():
             self._audits[side].merge(rows, marks)
         for side, (*parts, keys, seen) in state["samples"].items():
@@ -240,10 +262,10 @@ class Collector:
 def _by_label(table: Tensor, labels: Tensor | None, mask: Tensor | None) -> Batch:
     """CPU threads split sums by label, so in this order each sums the rows in its own cache."""
     if labels is None or not table.is_cpu or not NARROW <= table.shape[1] <= MATRIX_CLASSES:
-        return table, labels, mask
+        return Batch(table, labels, mask)
     # NumPy sorts 16-bit keys by radix, in a tenth of torch's time.
     order = torch.from_numpy(labels.short().numpy().argsort(kind="stable"))
-    return table.index_select(0, order), labels[order], None if mask is None else mask[order]
+    return Batch(table.index_select(0, order), labels[order], None if mask is None else mask[order])
 
 
 def _probe(folded: Tensor) -> Tensor | None:

@@ -9,9 +9,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..calibration.correction import Corrector, class_weights, with_unseen_classes
+from ..calibration.correction import Corrector, class_weights
 from ..calibration.map import Calibration
-from ..core.inputs import Array, as_prior, check_choice, log_probabilities
+from ..core.classes import Classes
+from ..core.inputs import Array, as_prior, as_shaped, check_choice, log_probabilities
 from ..core.numerics import as_result, plain_torch, result_dtype, working_device
 from ..core.storage import PathLike, State, moved, save_state
 from ..diagnostics.bound import weight_error_bound
@@ -19,7 +20,7 @@ from ..diagnostics.intervals import normal_reach, ratio_interval, score_interval
 from ..diagnostics.shift_tests import ShiftTest
 from ..estimators.base import Evidence
 from .findings import Findings, calibration_for
-from .formats import ESTIMATE, ESTIMATE_FORMAT
+from .formats import CLASSES, ESTIMATE, ESTIMATE_FORMAT
 from .report import Summary, render
 
 LEAST_WEIGHT = 0.02  # so that no class is trained out of existence
@@ -29,13 +30,14 @@ class _ValidationRows(Protocol):
     def source_evidence(self, train_prior: Array | None) -> Evidence: ...
 
 
-def checked_train_prior(train_prior: Array, counts: Tensor) -> Tensor:
-    prior = as_prior(train_prior, "train_prior", len(counts), counts.device)
+def checked_train_prior(train_prior: Array, counts: Tensor, classes: Classes) -> Tensor:
+    prior = as_prior(train_prior, "train_prior", classes, counts.device)
     untrained = ((prior == 0) & (counts > 0)).nonzero()[:, 0].tolist()
     if untrained:
+        names = classes.shown if classes.names or classes.columns else range(len(counts))
         raise ValueError(
-            f"train_prior is 0 for classes {untrained}, which have validation rows, so their "
-            "weights would be infinite. Give them a share, or drop those rows."
+            f"train_prior is 0 for classes {[names[k] for k in untrained]}, which have validation "
+            "rows, so their weights would be infinite. Give them a share, or drop those rows."
         )
     return prior
 
@@ -44,37 +46,52 @@ def checked_train_prior(train_prior: Array, counts: Tensor) -> Tensor:
 class Estimate:
     """The target's class mix, the weights that follow from it, and how far to trust them.
 
-    Vectors are float64 [K] on the inputs' device. `print` gives the report. All but the mix itself
-    is worked out on first use.
+    `estimate`, `ShiftStatistics.estimate` and `Estimate.load` make one. Vectors are float64 [K] on
+    the inputs' device. `print` gives the report. All but the mix itself is worked out on first use.
+
+    Attributes:
+        method: the method's name.
+        inputs: "logits", "probabilities" or "features".
+        source_prior: [K] `train_prior` if it was given, else the validation mix.
+        num_target: the number of target rows.
+        converged: whether the method's solver met its tolerance.
+        prior_is_sampled: whether `source_prior` is the validation mix, and so has noise of its own.
+        classes: the names by which columns, labels and shares are matched.
+        findings: what follows from the fit, within the classes that have validation rows.
+
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
+    >>> found = ls.estimate(val, ["cat", "dog"] * 50, val + val[:1] * 100, method="bbse")
+    >>> found.class_names, found.weights
+    (['cat', 'dog'], tensor([1.5000, 0.5000], dtype=torch.float64))
     """
 
     method: str
     inputs: str
-    source_prior: Tensor  # `train_prior` if given, else the validation mix
+    source_prior: Tensor
     num_target: int
-    converged: bool  # whether the method's solver met its tolerance
-    _names: list[str] | None
-    _counts: Tensor  # validation rows of each class
-    _prior: Tensor  # the mix within the classes that have any
-    _prior_is_sampled: bool
-    _findings: Findings
+    converged: bool
+    prior_is_sampled: bool
+    classes: Classes
+    findings: Findings
 
     @property
     def class_names(self) -> list[str]:
-        return list(self._names or map(str, range(len(self._counts))))
+        """[K] as given, or as the score columns or the labels call them, or else the indices."""
+        return self.classes.shown
 
     @property
     def num_source(self) -> int:
-        return int(self._counts.sum())
+        """The number of validation rows."""
+        return int(self.findings.counts.sum())
 
     @property
     def unestimated(self) -> list[int]:
         """Classes with no validation row. They keep their source share, and a weight of 1."""
-        return (self._counts == 0).nonzero()[:, 0].tolist()
+        return (self.findings.counts == 0).nonzero()[:, 0].tolist()
 
     def _widen(self, shares: Tensor, others: Tensor | None = None) -> Tensor:
         """Shares within the known classes, as shares of all."""
-        source, known = self.source_prior.to(shares.device).double(), self._counts > 0
+        source, known = self.source_prior.to(shares.device).double(), self.findings.counts > 0
         if len(shares) < len(known):
             whole = source if others is None else others.to(source)
             shares = whole.masked_scatter(known, shares * source[known].sum())
@@ -84,7 +101,7 @@ class Estimate:
     @plain_torch()
     def target_prior(self) -> Tensor:
         """The target rows' class mix."""
-        return self._widen(self._prior)
+        return self._widen(self.findings.prior)
 
     @cached_property
     @plain_torch()
@@ -96,7 +113,7 @@ class Estimate:
     @plain_torch()
     def safe_weights(self) -> Tensor:
         """Weights to train with: shrunk toward no shift by their own noise, and never zero."""
-        mix = self._widen(self._findings.posterior.population)
+        mix = self._widen(self.findings.posterior.population)
         mix = mix.maximum(LEAST_WEIGHT * self.source_prior)
         return class_weights(self.source_prior, mix / mix.sum())
 
@@ -104,14 +121,14 @@ class Estimate:
     def interval(self, level: float = 0.9, of: str = "prior") -> tuple[Tensor, Tensor]:
         """(low, high) for each class's share of the target population, or `of="weights"`."""
         check_choice(of, "of", ("prior", "weights"))
-        reach, source, share = normal_reach(level), self.source_prior, self.target_prior
-        low, high = score_interval(*self._findings.spread, reach)
+        critical, source, share = normal_reach(level), self.source_prior, self.target_prior
+        low, high = score_interval(*self.findings.spread, critical)
         low = self._widen(low, torch.zeros_like(source)).minimum(share)
         high = self._widen(high, torch.ones_like(source)).maximum(share)
         if of == "prior":
             return low, high
-        rows = self.num_source if self._prior_is_sampled else math.inf
-        low, high = ratio_interval(share, low, high, source, rows, reach)
+        rows = self.num_source if self.prior_is_sampled else math.inf
+        low, high = ratio_interval(share, low, high, source, rows, critical)
         return low.where(source > 0, 0), high.where(source > 0, math.inf)
 
     def error_bound(self, level: float = 0.9) -> float:
@@ -119,17 +136,17 @@ class Estimate:
         of rows. It is far wider than `interval`, and infinite where `confusion` is None or some
         class is not estimated."""
         normal_reach(level)
-        if self._findings.geometry is None or self.unestimated:
+        if self.findings.geometry is None or self.unestimated:
             return math.inf
         assert self.confusion is not None
         joint, source = self.confusion.cpu().double(), self.source_prior.cpu().double()
         return weight_error_bound(
             self.weights.cpu(),
             source,
-            self._counts.cpu(),
+            self.findings.counts.cpu(),
             self.num_target,
             float(torch.linalg.svdvals(joint)[-1]),
-            self._findings.geometry[1],
+            self.findings.geometry[1],
             1 - level,
         )
 
@@ -137,7 +154,7 @@ class Estimate:
     @plain_torch()
     def confusion(self) -> Tensor | None:
         """The soft C [K, K] under `source_prior`; None for features, or past 2,000 classes."""
-        rates = self._findings.confusion
+        rates = self.findings.confusion
         return (
             None
             if rates is None
@@ -147,87 +164,91 @@ class Estimate:
     @property
     def condition_number(self) -> float | None:
         """Of the confusion rates p(ŷ|y): 1 for a perfect classifier. None where `confusion` is."""
-        return self._findings.geometry and self._findings.geometry[0]
+        return self.findings.geometry and self.findings.geometry[0]
 
     @property
     def lookalikes(self) -> list[list[int]]:
         """Groups of classes whose shares cannot be told apart."""
-        return self._findings.lookalikes
+        return self.findings.lookalikes
 
     @property
     def shift_test(self) -> ShiftTest | None:
         """`detect_shift` on the rows that were kept, if any."""
-        return self._findings.shift_test
+        return self.findings.shift_test
 
     @property
     def label_shift_test(self) -> ShiftTest | None:
         """`check_label_shift` on the rows that were kept, if any."""
-        return self._findings.label_shift_test
+        return self.findings.label_shift_test
 
     @property
     def evidence(self) -> Evidence | None:
         """The sums and rows behind the estimate, which are not saved with it."""
-        return getattr(self._findings, "evidence", None)
+        return getattr(self.findings, "evidence", None)
 
     @property
     def calibration(self) -> Calibration:
-        return self._findings.calibration
+        """The map from scores to class likelihoods that `correct` applies."""
+        return self.findings.calibration
 
     @plain_torch()
     def corrector(self, *, shifted: bool = True) -> Corrector:
         """`correct` as a plain module, for export: scores [..., K] to log-probabilities.
 
-        With `shifted=False` it only calibrates, for the source's mix.
+        Its buffers are float32 copies, so it moves to any device and saves with safetensors. With
+        `shifted=False` it only calibrates, for the source's mix.
         """
+        return self._corrector(shifted).portable()
+
+    def _corrector(self, shifted: bool = True) -> Corrector:
         if self.inputs == "features":
             raise ValueError(
                 'an estimate from inputs="features" knows no classifier. Use '
                 "labelshift_torch.correct(logits, found.source_prior, found.target_prior)."
             )
-        mix = self._widen(self._findings.posterior.rows_mix) if shifted else self.source_prior
-        mix = with_unseen_classes(mix, self.source_prior)
-        return Corrector(copy.deepcopy(self.calibration), mix, self.inputs)
-
-    @cached_property
-    def _corrector(self) -> Corrector:
-        return self.corrector()
+        mix = self._widen(self.findings.posterior.rows_mix) if shifted else self.source_prior
+        return Corrector(self.calibration, mix, self.source_prior, self.inputs)
 
     @plain_torch()
     def correct(self, logits: Array) -> Tensor:
-        """The target's log-probabilities [n, K], from outputs of the kind that were estimated on.
+        """The target's log-probabilities, from outputs of the kind that were estimated on.
 
         The outputs are first calibrated on the validation rows, if those were kept. The mix used is
         shrunk by its noise, so that no class is ruled out on the word of a noisy zero.
+
+        Args:
+            logits: [n, K], [n, ..., K], or [n] for two classes. A data frame is read by name.
+
+        Returns:
+            [n, K] or [n, ..., K], in the order of `class_names` and on the device of `logits`.
+
+        Raises:
+            ValueError: a row is bad, the columns are not the classes, or the estimate is from
+                features.
         """
-        corrector = self._corrector
-        log_probs = log_probabilities(logits, "logits", self.inputs)
-        if log_probs.shape[1] != len(self._counts):
-            raise ValueError(
-                f"logits must have one column for each of the {len(self._counts)} classes; "
-                f"got {log_probs.shape[1]}. Give a single row as [1, {len(self._counts)}]."
-            )
-        device = log_probs.device
-        work = log_probs.to(working_device(device)).double()
-        return as_result(corrector.to(work.device).from_log_probabilities(work), device)
+        corrector, scores = self._corrector(), as_shaped(logits, "logits", self.classes)
+        return corrector.exactly(log_probabilities(scores, "logits", self.inputs), scores)
 
     @plain_torch()
     def relative_to(self, train_prior: Array) -> "Estimate":
         """The same target mix, with weights relative to another training mix [K]."""
-        prior = as_result(checked_train_prior(train_prior, self._counts), self.source_prior.device)
-        return replace(self, source_prior=prior, _prior_is_sampled=False)
+        prior = checked_train_prior(train_prior, self.findings.counts, self.classes)
+        return replace(
+            self, source_prior=as_result(prior, self.source_prior.device), prior_is_sampled=False
+        )
 
     @plain_torch()
     def recalibrated(self, statistics: _ValidationRows) -> "Estimate":
         """The same target mix, corrected for a changed model whose validation rows are given."""
         evidence, findings = (
             statistics.source_evidence(self.source_prior),
-            copy.copy(self._findings),
+            copy.copy(self.findings),
         )
         findings.calibration = calibration_for(evidence)
-        return replace(self, _findings=findings)
+        return replace(self, findings=findings)
 
     def _below_chance(self) -> bool:
-        rates = self._findings.confusion
+        rates = self.findings.confusion
         return rates is not None and bool(rates.trace() < 0.8 * rates.sum() / len(rates))
 
     def report(self, level: float = 0.9) -> str:
@@ -246,7 +267,7 @@ class Estimate:
                 self._below_chance(),
                 self.unestimated,
                 self.lookalikes,
-                self._findings.noise_sources,
+                self.findings.noise_sources,
                 self.shift_test,
                 self.label_shift_test,
             )
@@ -259,19 +280,24 @@ class Estimate:
 
     def state_dict(self) -> State:
         """Every result, but none of the rows, as CPU tensors and builtins."""
-        return ESTIMATE_FORMAT.write(ESTIMATE.write(self) | {"findings": self._findings.state()})
+        parts = {"classes": CLASSES.write(self.classes), "findings": self.findings.state()}
+        return ESTIMATE_FORMAT.write(ESTIMATE.write(self) | parts)
 
     @classmethod
     @plain_torch()
     def from_state_dict(cls, state: State, device: torch.device | str = "cpu") -> "Estimate":
+        """The estimate that `state_dict` gave, in this release or an earlier one, on `device`."""
         device = torch.device(device)
         state = moved(ESTIMATE_FORMAT.read(state), working_device(device))
         state["source_prior"] = state["source_prior"].to(result_dtype(device)).to(device)
-        return cls(**ESTIMATE.read(state), _findings=Findings.from_state(state["findings"]))
+        classes, findings = CLASSES.read(state["classes"]), Findings.from_state(state["findings"])
+        return cls(**ESTIMATE.read(state), classes=Classes(**classes), findings=findings)
 
     def save(self, path: PathLike) -> None:
+        """Write every result, but none of the rows, whole or not at all."""
         save_state(path, self.state_dict())
 
     @classmethod
     def load(cls, path: PathLike, device: torch.device | str = "cpu") -> "Estimate":
+        """Read what `save` wrote. A damaged or foreign file raises ValueError; no code can run."""
         return cls.from_state_dict(ESTIMATE_FORMAT.load(path), device)

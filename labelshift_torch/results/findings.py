@@ -9,6 +9,7 @@ from ..calibration.fit import fit_rows
 from ..calibration.map import Calibration
 from ..core import squares
 from ..core.numerics import plain_torch
+from ..core.rows import Rows
 from ..core.storage import State
 from ..diagnostics.lookalikes import lookalike_groups
 from ..diagnostics.shift_tests import ShiftTest, check_label_shift_in_rows, detect_shift_in_rows
@@ -27,11 +28,27 @@ def calibration_for(evidence: Evidence) -> Calibration:
     return fit_rows(evidence.source, "shrunk", evidence.source_prior, evidence.applied_weights)
 
 
+def shift_test_of(evidence: Evidence) -> ShiftTest:
+    prior = None if evidence.prior_is_sampled else evidence.source_prior
+    return detect_shift_in_rows(*_both_sides(evidence), evidence.seed, prior)
+
+
+def label_shift_test_of(evidence: Evidence) -> ShiftTest:
+    return check_label_shift_in_rows(*_both_sides(evidence), evidence.seed)
+
+
+def _both_sides(evidence: Evidence) -> tuple[Rows, Rows]:
+    assert evidence.source is not None and evidence.target is not None
+    return evidence.source, evidence.target
+
+
 class Findings:
     """Vectors are over the known classes. Loaded findings have every part, and no evidence."""
 
     def __init__(self, evidence: Evidence, fit: Fit) -> None:
         self.evidence, self._fit = evidence, fit
+        self.counts = evidence.counts  # validation rows of every class
+        self.prior = fit.prior
 
     @cached_property
     @plain_torch()
@@ -101,20 +118,18 @@ class Findings:
         residual = evidence.soft.target / evidence.num_target - rates @ self._fit.prior
         return float((values[-1] / values[0].clamp(min=0)).sqrt()), float(residual.norm())
 
+    @property
+    def _has_scores(self) -> bool:
+        evidence = self.evidence
+        return bool(evidence.source and evidence.target) and evidence.inputs != "features"
+
     @cached_property
     def shift_test(self) -> ShiftTest | None:
-        evidence = self.evidence
-        if not evidence.source or not evidence.target or evidence.inputs == "features":
-            return None
-        prior = None if evidence.prior_is_sampled else evidence.source_prior
-        return detect_shift_in_rows(evidence.source, evidence.target, evidence.seed, prior)
+        return shift_test_of(self.evidence) if self._has_scores else None
 
     @cached_property
     def label_shift_test(self) -> ShiftTest | None:
-        evidence = self.evidence
-        if not evidence.source or not evidence.target or evidence.inputs == "features":
-            return None
-        return check_label_shift_in_rows(evidence.source, evidence.target, evidence.seed)
+        return label_shift_test_of(self.evidence) if self._has_scores else None
 
     def state(self) -> State:
         tests = {name: getattr(self, name) for name in TESTS}

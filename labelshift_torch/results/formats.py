@@ -2,23 +2,33 @@
 
 from ..core.storage import Format, Record, State
 
+CLASSES = Record("count", "names", "columns", "numbers", "features")
+
+
+def classes_from_1(count: int, inputs: str, names: list[str] | None = None) -> State:
+    features = inputs == "features"
+    return {"count": count, "names": names, "columns": None, "numbers": None, "features": features}
+
+
+def _estimate_from_1(state: State) -> State:
+    findings = state["findings"] | {"counts": state["counts"], "prior": state["prior"]}
+    classes = classes_from_1(len(state["counts"]), state["inputs"], state["names"])
+    return state | {"findings": findings, "classes": classes}
+
 
 def _statistics_from_1(state: State) -> State:
-    collected = state["collected"]
+    collected, plan = state["collected"], state["plan"]
     if collected is not None:  # the last column counted masked rows
-        collected = collected | {"counts": collected["counts"][:, :-1].double()}
-    return state | {"collected": collected}
+        collected = collected | {"counts": collected["counts"][:, :-1].double(), "moments": {}}
+    classes = classes_from_1(plan["num_classes"], plan["inputs"])
+    return state | {"collected": collected, "classes": classes}
 
 
-ESTIMATE_FORMAT = Format("Estimate", 1)
-ESTIMATE = Record(
-    *("method", "inputs", "source_prior", "num_target", "converged"),
-    names="_names",
-    counts="_counts",
-    prior="_prior",
-    prior_is_sampled="_prior_is_sampled",
+ESTIMATE_FORMAT = Format("Estimate", 2, {1: _estimate_from_1})
+ESTIMATE = Record("method", "inputs", "source_prior", "num_target", "converged", "prior_is_sampled")
+FINDINGS = Record(
+    "counts", "prior", "spread", "noise_sources", "lookalikes", "confusion", "geometry"
 )
-FINDINGS = Record("spread", "noise_sources", "lookalikes", "confusion", "geometry")
 POSTERIOR = Record("rows_mix", "population", "variance")
 SHIFT_TEST = Record("p_value", "statistic", "distance", "num_source", "num_target")
 

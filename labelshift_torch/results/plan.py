@@ -35,14 +35,14 @@ class Plan:
                 f"got {classes!r}"
             )
         from_sums, scores = estimator.needs in ("soft", "hard"), inputs != "features"
-        cut = scores and classes > DENSE_CLASSES
+        top_k = scores and classes > DENSE_CLASSES
         plan = cls(
             int(classes),
             inputs,
             soft=scores and (from_sums or classes <= COVARIANCE_CLASSES),
             hard=scores and (hard or estimator.needs == "hard"),
             rows="all" if not from_sums else "sample" if keep_rows else "none",
-            top=getattr(estimator, "top_scores", TOP_SCORES) if cut else None,
+            top=getattr(estimator, "top_scores", TOP_SCORES) if top_k else None,
             seed=int(seed),
         )
         plan.check_serves(estimator)
@@ -68,6 +68,14 @@ class Plan:
 
     def collects_like(self, other: "Plan") -> bool:
         return self == replace(other, seed=self.seed)
+
+    def for_rows(self, rows: str) -> "Plan":
+        """The plan that keeps such `rows`, and no sums."""
+        return replace(self, soft=False, hard=False, rows=rows)
+
+    @property
+    def row_width(self) -> int:
+        return self.num_classes if self.top is None else self.top + 1
 
     def capacity(self, width: int) -> int:
         if self.rows == "all":

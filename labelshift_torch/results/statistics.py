@@ -1,12 +1,22 @@
 """Collect source and target rows batch by batch, for any method."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, is_dataclass
 
 import torch
 from torch import Tensor
 
-from ..core.inputs import INPUTS, Array, as_column, as_prior, as_table, check_choice
+from ..core.classes import Classes, ClassNames
+from ..core.inputs import (
+    INPUTS,
+    Array,
+    Batch,
+    as_column,
+    as_prior,
+    as_shaped,
+    check_choice,
+    counted_rows,
+)
 from ..core.numerics import as_result, plain_torch
 from ..core.storage import State, moved
 from ..estimators.base import Estimator, Evidence, Fit, KeptRows, Noise
@@ -14,7 +24,7 @@ from ..estimators.names import METHODS, as_estimator
 from .collector import SIDES, Collector
 from .estimate import Estimate, checked_train_prior
 from .findings import Findings
-from .formats import PLAN, STATISTICS_FORMAT
+from .formats import CLASSES, PLAN, STATISTICS_FORMAT
 from .plan import Plan
 
 
@@ -32,10 +42,21 @@ def _fit(estimator: Estimator, evidence: Evidence) -> Fit:
 class ShiftStatistics:
     """What `method` needs to know of the source and target rows, in bounded memory.
 
-    Scores are [n, K], or [n] for two classes, and stay on their device. Updates never wait for the
-    device, so a bad row is reported by `estimate`. `keep_rows=True` also keeps a random sample of
-    rows for the methods that need only sums; calibrated correction and the two tests use it.
-    `hard=True` also counts predicted classes, so that `estimate("bbse-hard")` can follow.
+    Scores stay on their device. Updates never wait for it, so `estimate` reports a bad row.
+
+    Args:
+        num_classes: K.
+        method: a method's name, or an estimator object. It decides what is collected.
+        inputs: "logits", "probabilities" or "features".
+        keep_rows: also keep a random sample of rows for the methods that need only sums.
+            Calibration, the two tests and decisions use it.
+        seed: fixes every random choice.
+        hard: also count predicted classes, so that `estimate("bbse-hard")` can follow.
+        class_names: [K] names in the order of the columns, or a mapping such as `id2label`. By
+            default they are the first data frame's columns.
+
+    Raises:
+        ValueError: the method cannot take such inputs, or so many classes.
 
     >>> statistics = ShiftStatistics(2)
     >>> statistics.update_source([[2.0, -2.0], [-2.0, 2.0]], [0, 1])
@@ -53,10 +74,14 @@ class ShiftStatistics:
         seed: int = 0,
         *,
         hard: bool = False,
+        class_names: ClassNames | None = None,
     ) -> None:
         check_choice(inputs, "inputs", INPUTS)
         self.estimator = as_estimator(method)
         self.plan = Plan.for_estimator(self.estimator, num_classes, inputs, keep_rows, hard, seed)
+        self.classes = Classes(self.plan.num_classes, features=inputs == "features").named(
+            class_names
+        )
         self.names = {side: f"the {side} scores" for side in SIDES}  # as errors call them
         self.label_names = {side: f"the {side} labels" for side in SIDES}
         self.late_rows: Callable[[], KeptRows] | None = None  # stands in for kept rows
@@ -64,37 +89,66 @@ class ShiftStatistics:
 
     @property
     def num_classes(self) -> int:
+        """K."""
         return self.plan.num_classes
 
     def update_source(self, scores: Array, labels: Array, mask: Array | None = None) -> None:
-        """Add held-out source rows and their class indices [n]. `mask` [n] marks what counts."""
-        self._update("source", scores, labels, mask)
+        """Add held-out source rows.
+
+        Args:
+            scores: [n, K], [n] for two classes, or [n, ..., K] for the tokens or pixels of n
+                examples, which then count for only as much as they are independent.
+            labels: [n] or [n, ...] their classes, by index or name. Rows with -100 are left out.
+            mask: [n] or [n, ...] the rows that count.
+
+        Raises:
+            ValueError: shapes or names do not match.
+        """
+        self.update("source", scores, labels, mask)
 
     def update_target(
         self, scores: Array, mask: Array | None = None, *, labels: Array | None = None
     ) -> None:
-        """Add target rows. `mask` [n] marks rows that count.
+        """Add target rows. Arguments and errors are as for `update_source`.
 
-        `auto` and `mlls` can use `labels` [n] for a randomly chosen few, with -1 for all others.
+        `auto` and `mlls` can use `labels` for a randomly chosen few, with -1 for all others.
         """
-        if labels is not None and self.estimator.needs != "scores":
+        self.update("target", scores, labels, mask)
+
+    def update(
+        self,
+        side: str,
+        scores: Array,
+        labels: Array | None,
+        mask: Array | None,
+        device: torch.device | None = None,
+    ) -> Batch:
+        """Add rows to the "source" or the "target", and return them as flat tensors."""
+        name, label_name = self.names[side], self.label_names[side]
+        if labels is None and side == "source":
+            raise ValueError(f"{label_name} must be class indices or names; got None")
+        if labels is not None and side == "target" and self.estimator.needs != "scores":
             raise ValueError(
                 f"method {self.estimator.name!r} cannot use target labels; use 'auto' or 'mlls'"
             )
-        self._update("target", scores, labels, mask)
-
-    def _update(self, side: str, scores: Array, labels: Array | None, mask: Array | None) -> None:
-        known_device = self._collector.device if self._collector else None
-        table = as_table(scores, self.names[side], known_device)
-        rows, device = len(table), table.device
-        if labels is None and side != "target":
-            raise ValueError(f"{self.label_names[side]} must be class indices; got None")
-        column = None if labels is None else as_column(labels, self.label_names[side], rows, device)
-        counted = None if mask is None else as_column(mask, "mask", rows, device).bool()
-        if rows:
+        classes, collector = self.classes.with_columns(scores, name), self._collector
+        shaped = as_shaped(scores, name, classes, collector.device if collector else device)
+        table, shape, device = shaped.flatten(0, -2), shaped.shape[:-1], shaped.device
+        column, seen = None, collector.seen(side) if collector else 0
+        if labels is not None:
+            if side == "source" and not seen:
+                classes = classes.with_labels(labels, table, self.plan.inputs)
+            column = as_column(classes.indices(labels, label_name, seen), label_name, shape, device)
+        given = None if mask is None else as_column(mask, "mask", shape, device)
+        batch = Batch(table, column, counted_rows(shaped, column, given))
+        if len(table):
             collector = self._collector_on(device)
-            collector.check_width(table.shape[1], self.names[side])
-            collector.add(side, table, column, counted)
+            collector.check_width(table.shape[1], name)
+            if len(shape) > 1:
+                collector.add_examples(side, batch, shape[0])
+            collector.add(side, batch)
+            self.classes = classes
+        return batch
 
     def _collector_on(self, device: torch.device) -> Collector:
         if self._collector is None:
@@ -102,12 +156,17 @@ class ShiftStatistics:
         return self._collector
 
     def merge(self, other: "ShiftStatistics") -> "ShiftStatistics":
-        """Add the rows of `other`, which stays as it is, and return `self`."""
+        """Add the rows of `other`, which stays as it is, and return `self`.
+
+        Raises:
+            ValueError: the two differ in what they collect, or in the order of their classes.
+        """
         if not self.plan.collects_like(other.plan):
             raise ValueError(
                 "only statistics with the same num_classes, method, inputs, keep_rows and hard can "
                 f"merge; got {self.plan} and {other.plan}"
             )
+        self.classes = self.classes.merged(other.classes)
         if other._collector is not None:
             self._collector_on(other._collector.device).merge(other._collector)
         return self
@@ -117,10 +176,12 @@ class ShiftStatistics:
 
     @property
     def source_count(self) -> int:
+        """The source rows that count, so far."""
         return self._count("source")
 
     @property
     def target_count(self) -> int:
+        """The target rows that count, so far."""
         return self._count("target")
 
     def _mean(self, side: str, kind: str) -> Tensor:
@@ -155,23 +216,24 @@ class ShiftStatistics:
         train_prior: Array | None = None,
         *,
         applied_weights: Array | None = None,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames | None = None,
     ) -> Estimate:
         """Estimate the target's class mix from the rows so far; more can be added afterwards.
 
-        `method` may name another method that the collected data serves. `train_prior` [K] is the
-        mix that the weights are relative to, by default the validation mix. `applied_weights` [K]
-        are class weights that the model has already been trained with.
+        Args:
+            method: another method that the collected data serves.
+            train_prior: [K] the mix that the weights are relative to; by default the validation's.
+            applied_weights: [K] class weights that the model has already been trained with.
+            class_names: [K] names for the classes, in their order.
+
+        Raises:
+            BadRowError: a row held NaN, contradicted `inputs`, or had a label that is no class.
+            ValueError: a side has no rows, or what `method` needs was not collected.
         """
         estimator = self.estimator if method is None else as_estimator(method)
         self.plan.check_serves(estimator)
-        if class_names is not None and len(class_names) != self.num_classes:
-            raise ValueError(
-                f"class_names must name each of the {self.num_classes} classes; "
-                f"got {len(class_names)} names"
-            )
-        collector = self._checked_collector(*SIDES)
-        evidence = self._evidence(collector, train_prior, applied_weights)
+        classes, collector = self.classes.named(class_names), self._checked_collector(*SIDES)
+        evidence = self._evidence(collector, classes, train_prior, applied_weights)
         fit = _fit(estimator, evidence)
         if not fit.prior.isfinite().all():
             raise ValueError(
@@ -183,39 +245,45 @@ class ShiftStatistics:
             as_result(evidence.source_prior, collector.device),
             evidence.num_target,
             fit.converged,
-            None if class_names is None else [str(name) for name in class_names],
-            evidence.counts,
-            fit.prior,
             evidence.prior_is_sampled,
+            classes,
             Findings(evidence, fit),
         )
 
     @plain_torch()
+    def evidence(self) -> Evidence:
+        """The checked data so far, as an estimator gets it."""
+        return self._evidence(self._checked_collector(*SIDES), self.classes, None, None)
+
+    @plain_torch()
     def source_evidence(self, train_prior: Array | None) -> Evidence:
         """The checked data so far, which need not have target rows."""
-        return self._evidence(self._checked_collector("source"), train_prior, None)
+        return self._evidence(self._checked_collector("source"), self.classes, train_prior, None)
 
     def _evidence(
-        self, collector: Collector, train_prior: Array | None, applied_weights: Array | None
+        self,
+        collector: Collector,
+        classes: Classes,
+        train_prior: Array | None,
+        applied_weights: Array | None,
     ) -> Evidence:
-        counts = collector.counts("source").double()
+        counts = collector.counts("source")
         if applied_weights is not None:
-            applied_weights = as_prior(
-                applied_weights, "applied_weights", len(counts), counts.device
-            )
+            applied_weights = as_prior(applied_weights, "applied_weights", classes, counts.device)
         return Evidence(
             counts,
             collector.rows("target"),
             counts / counts.sum()
             if train_prior is None
-            else checked_train_prior(train_prior, counts),
+            else checked_train_prior(train_prior, counts, classes),
             self.plan.inputs,
             self.plan.seed,
             *collector.lend_sums(),
             self.late_rows or collector.kept_rows(),
-            collector.counts("target").double(),
+            collector.counts("target"),
             applied_weights,
             train_prior is None,
+            collector.design_effects(),
         )
 
     def _checked_collector(self, *sides: str) -> Collector:
@@ -235,6 +303,7 @@ class ShiftStatistics:
             {
                 "method": estimator.name,
                 "settings": asdict(estimator) if is_dataclass(estimator) else {},
+                "classes": CLASSES.write(self.classes),
                 "plan": PLAN.write(self.plan),
                 "collected": None if self._collector is None else self._collector.state(),
             },
@@ -254,7 +323,7 @@ class ShiftStatistics:
             method = state["method"] if kind is None else kind(**state["settings"])
         plan = Plan(**PLAN.read(state["plan"]))
         statistics = cls(plan.num_classes, method, plan.inputs)
-        statistics.plan = plan
+        statistics.plan, statistics.classes = plan, Classes(**CLASSES.read(state["classes"]))
         if state["collected"] is not None:
             collector = statistics._collector_on(torch.device(device or "cpu"))
             collector.load(moved(state["collected"], collector.working_device))

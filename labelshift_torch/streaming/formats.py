@@ -1,8 +1,14 @@
 """What a `PriorTracker` stores, key by key, and how older versions are read."""
 
-from ..core.storage import Format, Record
+from ..core.storage import Format, Record, State
+from ..results.formats import classes_from_1
 
-TRACKER_FORMAT = Format("PriorTracker", 1)
+
+def _tracker_from_1(state: State) -> State:
+    return state | {"classes": classes_from_1(len(state["_source_prior"]), state["inputs"])}
+
+
+TRACKER_FORMAT = Format("PriorTracker", 2, {1: _tracker_from_1})
 TRACKER = Record("mode", "inputs", "unestimated", "_source_prior", "_two_columns")
 READER = Record("inputs", "top", "known", anchor="offset")
 AUDIT = Record("inputs", "rows", "marks")

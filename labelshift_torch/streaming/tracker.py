@@ -5,15 +5,18 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from ..calibration.correction import class_weights, with_unseen_classes
+from ..calibration.correction import Corrector, class_weights
 from ..calibration.fit import Calibration, fit_rows
 from ..core.audit import Audit
-from ..core.inputs import Array, as_table, check_choice
+from ..core.classes import Classes, ClassNames
+from ..core.inputs import Array, as_column, check_choice, counted_rows, shape_of
 from ..core.numerics import as_result, plain_torch, working_device
 from ..core.rows import Rows
 from ..core.storage import PathLike, State, moved, save_state
-from ..diagnostics.samples import at_most, sampled_source
-from ..results.estimate import Estimate, checked_train_prior
+from ..diagnostics.samples import at_most
+from ..results.arrays import sampled
+from ..results.estimate import Estimate
+from ..results.formats import CLASSES
 from .adaptive import FilterBank
 from .alarm import Alarm
 from .fixed import Decay, Descent, MomentMatcher, Window
@@ -33,12 +36,16 @@ class PriorTracker:
 
     Args:
         val_logits: [n, K] outputs on held-out source rows, or [n] for two classes.
-        val_labels: [n] their class indices.
+        val_labels: [n] their classes, by index or name.
         train_prior: [K] the source mix (shares or counts), if it is not the validation mix.
         mode: "adaptive", which needs no tuning; or "window", "decay" or "sgd".
         memory: the rows that those three remember; 1,000 by default.
         level: the chance that `alarm` is ever raised on a stream with no shift.
         inputs: "logits" or "probabilities", for validation and stream alike.
+        class_names: [K] names in the order of the columns; by default a data frame's columns.
+
+    Raises:
+        ValueError: as `estimate` does, and for settings that do not go together.
 
     >>> val = [[4.0, -4.0], [-4.0, 4.0]] * 100
     >>> tracker = PriorTracker(val, [0, 1] * 100)
@@ -58,15 +65,15 @@ class PriorTracker:
         memory: int | None = None,
         level: float = 0.05,
         inputs: str = "logits",
+        class_names: ClassNames | None = None,
     ) -> None:
         _check_settings(mode, memory, level)
-        source = sampled_source(val_logits, val_labels, inputs, VALIDATION_ROWS, 0)
-        counts = source.label_counts()
-        prior = checked_train_prior(counts if train_prior is None else train_prior, counts)
-        self.mode, self.inputs = mode, inputs
-        self._two_columns = (
-            source.num_classes == 2 == as_table(val_logits[:1], "val_logits").shape[1]
-        )
+        statistics = sampled(val_logits, val_labels, inputs, 0, class_names, rows="all")
+        evidence = statistics.source_evidence(train_prior)
+        assert evidence.source is not None
+        source, prior = at_most(evidence.source, VALIDATION_ROWS, 0), evidence.source_prior
+        self.mode, self.inputs, self.classes = mode, inputs, statistics.classes
+        self._two_columns = shape_of(val_logits, "val_logits")[1:] == (2,)
         self.device = val_logits.device if isinstance(val_logits, Tensor) else prior.device
         self._start(source, fit_rows(source, "shrunk", prior), prior, prior, memory, level)
 
@@ -80,7 +87,11 @@ class PriorTracker:
         memory: int | None = None,
         level: float = 0.05,
     ) -> "PriorTracker":
-        """A tracker that starts at `found.target_prior`, with its calibration and source rows."""
+        """A tracker that starts at `found.target_prior`, with its calibration and source rows.
+
+        The other arguments are as for `PriorTracker`. An estimate that was loaded from a file holds
+        no rows, and raises ValueError.
+        """
         _check_settings(mode, memory, level)
         source = None if found.evidence is None else found.evidence.source
         if source is None or found.inputs == "features":
@@ -91,7 +102,7 @@ class PriorTracker:
             )
         self = cls.__new__(cls)
         self.mode, self.inputs, self.device = mode, found.inputs, found.target_prior.device
-        device, self._two_columns = source.values.device, False
+        device, self._two_columns, self.classes = source.values.device, False, found.classes
         calibration = Calibration.from_state_dict(moved(found.calibration.state_dict(), device))
         prior, start = (p.to(device).double() for p in (found.source_prior, found.target_prior))
         self._start(source, calibration, prior, start, memory, level)
@@ -125,13 +136,20 @@ class PriorTracker:
             self._follower = kind.of(source, start, int(memory or DEFAULT_MEMORY))
 
     @plain_torch()
-    def update(self, logits: Array) -> None:
+    def update(self, logits: Array, mask: Array | None = None) -> None:
         """Take in the next rows of the stream: [n, K], or [n] for two classes, for any n.
+
+        Tokens or pixels [n, ..., K] are taken in as rows, and `mask` [n, ...] marks those that
+        count. Dropping the others waits for the device.
 
         A bad row raises ValueError: on the CPU at once, and the batch is left out. On an
         accelerator, for which this never waits, the row is left out and the next read raises.
         """
-        table = as_batch(logits, self.num_classes, self._two_columns, self._source_prior.device)
+        scores = as_batch(logits, self.classes, self._two_columns, self._source_prior.device)
+        given = None if mask is None else as_column(mask, "mask", scores.shape[:-1], scores.device)
+        table, counted = scores.flatten(0, -2), counted_rows(scores, None, given)
+        table = table if counted is None else table[counted]
+        self.classes = self.classes.with_columns(logits, "logits")
         if not len(table):
             return
         chunks = table.split(max(1, min(CHUNK_ROWS, CHUNK_VALUES // self.num_classes)))
@@ -162,14 +180,22 @@ class PriorTracker:
 
     @property
     def num_classes(self) -> int:
-        return len(self._source_prior)
+        """K."""
+        return self.classes.count
+
+    @property
+    def class_names(self) -> list[str]:
+        """[K] the classes, in the order of every result."""
+        return self.classes.shown
 
     @property
     def rows_seen(self) -> int:
+        """The stream's rows so far."""
         return self._alarm.rows
 
     @property
     def source_prior(self) -> Tensor:
+        """[K]: the mix that the weights are relative to."""
         return as_result(self._source_prior, self.device).clone()
 
     @property
@@ -201,18 +227,19 @@ class PriorTracker:
 
         A bad row raises ValueError on the CPU, and gives a row of NaN on an accelerator.
         """
-        table = as_batch(logits, self.num_classes, self._two_columns, self._source_prior.device)
-        device = logits.device if isinstance(logits, Tensor) else self.device
+        scores = as_batch(logits, self.classes, self._two_columns, self._source_prior.device)
+        table, device = (
+            scores.flatten(0, -2),
+            logits.device if isinstance(logits, Tensor) else self.device,
+        )
         if not len(table):
-            return as_result(table.new_empty(0, self.num_classes), device)
+            return as_result(scores.new_empty(*scores.shape[:-1], self.num_classes), device)
         if table.is_cpu:
             inspect(Audit(self.inputs, table.device), table, "logits")
-        log_probs = self._reader.log_probs(table)
-        prior = self._current_mix().clamp(min=1e-3 / self.num_classes)  # rule no class out
-        prior = with_unseen_classes(prior, self._source_prior)
-        corrected = self._reader.calibration.log_likelihood(log_probs) + prior.log()
-        corrected = corrected.where(log_probs[:, :1].isfinite(), torch.nan)
-        return as_result(corrected.log_softmax(1), device)
+        mix = self._current_mix().clamp(min=1e-3 / self.num_classes)  # rule no class out
+        corrector = Corrector(self._reader.calibration, mix, self._source_prior, self.inputs)
+        corrected = corrector.exactly(self._reader.log_probs(table), scores)
+        return as_result(corrected, device)
 
     def state_dict(self) -> State:
         """CPU tensors and builtins, from which `from_state_dict` resumes exactly."""
@@ -221,6 +248,7 @@ class PriorTracker:
     def _state(self) -> State:
         calibration = dict(self._reader.calibration.state_dict())
         return TRACKER.write(self) | {
+            "classes": CLASSES.write(self.classes),
             "reader": READER.write(self._reader) | {"calibration": calibration},
             "follower": FILTERS[self.mode].write(self._follower),
             "alarm": ALARM.write(self._alarm),
@@ -232,6 +260,7 @@ class PriorTracker:
         self.device = torch.device(device)
         state = moved(state, working_device(self.device))
         vars(self).update(TRACKER.read(state))
+        self.classes = Classes(**CLASSES.read(state["classes"]))
         calibration = Calibration.from_state_dict(state["reader"]["calibration"])
         self._reader = Reader(calibration=calibration, **READER.read(state["reader"]))
         kind = FIXED_MODES.get(self.mode, FilterBank)
@@ -248,13 +277,16 @@ class PriorTracker:
 
     @classmethod
     def from_state_dict(cls, state: State, device: torch.device | str = "cpu") -> "PriorTracker":
+        """The tracker that `state_dict` gave, in this release or an earlier one, on `device`."""
         return cls.__new__(cls)._restore(TRACKER_FORMAT.read(state), device)
 
     def save(self, path: PathLike) -> None:
+        """Write the state to a file, whole or not at all."""
         save_state(path, self.state_dict())
 
     @classmethod
     def load(cls, path: PathLike, device: torch.device | str = "cpu") -> "PriorTracker":
+        """Read what `save` wrote. A damaged or foreign file raises ValueError; no code can run."""
         return cls.from_state_dict(TRACKER_FORMAT.load(path), device)
 
 

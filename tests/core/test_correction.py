@@ -45,3 +45,12 @@ def test_the_corrector_exports_for_any_batch_size():
     rows = ({0: torch.export.Dim("rows")},)
     exported = torch.export.export(found.corrector(), (logits[:5],), dynamic_shapes=rows).module()
     torch.testing.assert_close(exported(logits).double(), found.correct(logits), atol=1e-4, rtol=0)
+
+
+def test_the_corrector_saves_with_safetensors_and_holds_no_float64(tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    corrector = ls.estimate(*shifted().arrays).corrector()
+    safetensors.save_file(corrector.state_dict(), tmp_path / "corrector")
+    saved = safetensors.load_file(tmp_path / "corrector")
+    torch.testing.assert_close(saved, dict(corrector.state_dict()))
+    assert torch.float64 not in {buffer.dtype for buffer in saved.values()}

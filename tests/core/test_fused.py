@@ -6,6 +6,11 @@ import sys
 
 import pytest
 
+import labelshift_torch as ls
+from labelshift_torch.core import fused
+
+from ..synthetic import shifted
+
 triton = pytest.importorskip("triton")
 
 INTERPRETED = """
@@ -41,3 +46,12 @@ def test_it_compiles(tmp_path, monkeypatch):
     signature = dict(zip(softmax_sums.arg_names, types, strict=True))
     source = triton.compiler.ASTSource(softmax_sums, signature, {"RUN": 128, "BLOCK": 1024})
     assert triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 2}).asm["cubin"]
+
+
+def test_an_update_goes_on_where_the_kernel_cannot_be_built(monkeypatch):
+    expected = ls.estimate(*shifted().arrays, "bbse")
+    monkeypatch.setattr(fused, "applies", lambda logits: True)  # Triton cannot launch on a CPU
+    monkeypatch.setattr(fused, "_failures", [])
+    found = ls.estimate(*shifted().arrays, "bbse")
+    assert fused._failures
+    assert (found.num_source, found.weights.tolist()) == (1500, expected.weights.tolist())

@@ -28,7 +28,7 @@ def test_a_saved_estimate_opens_whole(method, tmp_path, device):
 def test_foreign_newer_and_pickled_files_are_refused(tmp_path):
     state, path = ls.estimate(*shifted().arrays).state_dict(), tmp_path / "file"
     with pytest.raises(ValueError, match="Upgrade"):
-        ls.Estimate.from_state_dict({**state, "version": 2})
+        ls.Estimate.from_state_dict({**state, "version": 99})
     with pytest.raises(ValueError, match="expected a saved Estimate"):
         ls.Estimate.from_state_dict(ls.ShiftStatistics(2).state_dict())
     for content in (pickle.dumps(np.zeros(2), 2), b"", b"some text"):
@@ -46,16 +46,16 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
-def test_overwriting_the_inputs_never_changes_an_answer(monkeypatch):
+@pytest.mark.parametrize("copied", [600, 10**6])
+def test_overwriting_the_inputs_never_changes_an_answer(monkeypatch, copied):
+    monkeypatch.setattr(arrays, "COPIED_VALUES", {"source": copied, "target": copied})
     val, labels, target, _ = shifted()
-    expected = ls.estimate(val, labels, target, "bbse").correct([[1.0, 0, -1]])
-    copied = ls.estimate(val, labels, target, "bbse")
-    monkeypatch.setattr(arrays, "COPIED_VALUES", 0)
-    shared = ls.estimate(val, labels, target, "bbse")
-    val *= 2
-    assert torch.equal(copied.correct([[1.0, 0, -1]]), expected)
-    with pytest.raises(ValueError, match="overwritten"):
-        shared.correct([[1.0, 0, -1]])
+    expected, found = (ls.estimate(val, labels, target, "bbse") for _ in range(2))
+    corrected, report = expected.correct([[1.0, 0, -1]]), expected.report()
+    val[:], labels[:], target[:] = np.nan, 0, np.nan
+    assert torch.equal(found.correct([[1.0, 0, -1]]), corrected)
+    assert found.report() == report
+    assert len(found.evidence.source) == min(1500, copied // 3)
 
 
 def test_relative_to_keeps_the_mix_and_moves_the_weights():

@@ -132,7 +132,7 @@ def test_bad_rows_are_counted_across_batches_and_merges(device):
     [
         (lambda s: s.estimate(), "no rows in the source scores"),
         (lambda s: s.update_target([[0.0] * 4]), "each of the 3 classes; got 4"),
-        (lambda s: s.update_target(np.zeros((2, 3, 4))), r"shape \[rows, classes\]"),
+        (lambda s: s.update_target(np.zeros((2, 3, 4))), r"Put the classes last"),
         (lambda s: s.update_target([[0, 1, 2], [0]]), "rectangular list"),
         (lambda s: s.update_source([[0.0] * 3], [0, 1]), "each of the 1 rows"),
         (lambda s: s.update_source([[0.0] * 3], [[0, 1, 0]]), "argmax"),
