@@ -70,7 +70,7 @@ def listed_names(class_names: ClassNames) -> list[str]:
             names = {_number(index): str(name) for index, name in pairs}
             if set(names) == set(range(len(class_names))):
                 return [names[index] for index in range(len(names))]
-    elif not isinstance(class_names, str | set):
+    elif not isinstance(class_names, set):
         return [str(name.item() if torch.is_tensor(name) else name) for name in class_names]
     raise ValueError(
         "class_names must be a list in the order of the score columns, or map each index from 0 "

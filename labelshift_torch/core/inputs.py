@@ -76,7 +76,8 @@ def as_shaped(
         raise ValueError(
             f"{name} must have shape [rows, {classes.count}], with one column for each of the "
             f"{classes.count} classes; got {scores.shape[-1]}, in shape {list(scores.shape)}. "
-            f"Put the classes last, and give a single row as [1, {classes.count}]."
+            f"Put the classes last, and give a single row as [1, {classes.count}]. Source and "
+            "target both must come from one classifier."
         )
     return scores[:, order] if order else scores
 
