@@ -51,7 +51,7 @@ def test_npz_may_name_its_classes(command, outputs):
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
-        ({"scores": np.ones((4, 3))}, "needs an array named 'logits'"),
+        ({"labels": np.arange(4)}, "has no column of scores"),
         ({"logits": np.eye(3) * 3}, "needs an array named 'labels'"),
         ({"logits": np.eye(3) * 3, "labels": [0, 1]}, "'labels' must have shape [3]"),
         ({"logits": np.eye(3) * 3, "labels": [0, 1, 3]}, "row 2: the label is '3'"),
@@ -150,3 +150,20 @@ def test_a_missing_extra_gives_the_install_command(command, monkeypatch, capsys)
     assert 'pip install "labelshift-torch[plots]"' in command.refusal("--plot", "mix.png")
     assert main(["run", "study.yaml"]) == 1
     assert 'pip install "labelshift-torch[experiments]"' in capsys.readouterr().err
+
+
+def test_json_holds_the_intervals_and_tests(command, outputs):
+    result = command.json()
+    for key, of in (("target_prior", "prior"), ("weights", "weights")):
+        low, high = (end.tolist() for end in outputs.found.interval(0.9, of))
+        assert result["intervals"][key] == {"low": pytest.approx(low), "high": pytest.approx(high)}
+    for key in ("shift_test", "label_shift_test"):
+        test = getattr(outputs.found, key)
+        assert result[key]["p_value"] == pytest.approx(test.p_value, rel=1e-3)
+        assert result[key]["rejects"] is test.rejects
+
+
+@pytest.mark.parametrize("option", ["--corrected", "--plot"])
+def test_an_unwritable_output_is_noticed_before_any_reading(command, option):
+    name = "val.csv/out.csv" if option == "--corrected" else "val.csv/out.png"
+    assert f"cannot write {name}" in command.refusal(option, name, validation="absent.csv")

@@ -4,7 +4,6 @@ import csv
 from pathlib import Path
 from unicodedata import normalize
 
-import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import softmax
@@ -127,7 +126,7 @@ def test_probabilities_need_saying_and_may_be_percentages(command, outputs):
         ("1,5;NaN;2,5;dog", "NaN"),
         ("1,5;2,5;dog", "has 3 cells, but the header has 4"),
         ("1,5;1,5;2,5;wolf", "the label is 'wolf'"),
-        ("1,5;1,5;2,5;3", "an index from 0 to 2"),
+        ("1,5;1,5;2,5;3", "the label is '3', but must be one of 'café', 'dog', 'sea bird'"),
         ("1,5;1,5;2,5;", "the label is empty"),
     ],
 )
@@ -154,7 +153,7 @@ def test_rows_keep_their_numbers_across_blocks(command, outputs):
         (lambda table: plain(table[:0]), "holds no rows"),
         (lambda table: plain(table, header=False), "needs a header row"),
         (lambda table: plain(table.drop(columns="dog")), "has no scores for 'dog'"),
-        (lambda table: plain(table.assign(wolf=0.5)), "has scores for 'wolf'"),
+        (lambda table: plain(table.assign(wolf=table["dog"] - 1)), "has scores for 'wolf'"),
         (lambda table: plain(table).replace("dog", "café"), "two columns are headed 'café'"),
         (
             lambda table: plain(pd.concat([table, table.sum().to_frame().T])),
@@ -167,13 +166,6 @@ def test_a_wrong_table_is_refused(command, outputs, text, cause):
     message = command.refusal()
     assert "target.csv" in message
     assert cause in message
-
-
-def test_a_numeric_id_is_not_taken_for_a_class(command, outputs):
-    outputs.validation.assign(sample=np.arange(90)).to_csv("val.csv", index=False)
-    outputs.target.assign(sample=np.arange(120)).to_csv("target.csv", index=False)
-    assert "--id 'sample'" in command.refusal()
-    assert command.json("--id", "sample")["weights"] == outputs.weights
 
 
 def test_validation_needs_labels(command):

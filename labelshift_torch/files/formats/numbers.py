@@ -19,8 +19,31 @@ def is_text(column: pa.Array) -> bool:
     return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
 
 
+def is_number(column: pa.Array) -> bool:
+    tests = pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal
+    return any(test(column.type) for test in tests)
+
+
+def plain_numbers(column: pa.Array) -> pa.Array:
+    """Text as float64 if every cell is a plain number, which is quick to find out."""
+    try:
+        return column.cast(pa.float64()) if is_text(column) else column
+    except pa.ArrowInvalid:
+        return column
+
+
+def loose_numbers(column: pa.Array) -> np.ndarray | None:
+    """The cells as float64, with NaN for the others, or None unless most cells are numbers."""
+    filled = len(column) - column.null_count
+    if is_text(column := plain_numbers(column)):
+        column = NumberReader.numbers_among(column)
+    if not is_number(column) or 2 * (len(column) - column.null_count) <= filled:
+        return None
+    return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
 class NumberReader:
-    """Reads one file's chunks. It remembers the decimal mark, since a file may use only one."""
+    """Reads one file's batches. It remembers the decimal mark, since a file may use only one."""
 
     def __init__(self) -> None:
         self.marks: list[str] = []
@@ -28,9 +51,9 @@ class NumberReader:
     def read(self, columns: Sequence[pa.Array]) -> np.ndarray:
         """[rows, columns] of floats, or `NotANumber` for the first cell that is none."""
         rows, kinds = len(columns[0]), {column.type for column in columns}
-        if len(kinds) > 1:
-            common = pa.string() if any(map(is_text, columns)) else pa.float64()
-            columns = [column.cast(common) for column in columns]
+        if len(kinds) > 1 or not is_number(columns[0]):
+            common = pa.float64() if all(map(is_number, columns)) else pa.string()
+            columns = [column.cast(common, safe=False) for column in columns]
         cells = pa.concat_arrays(columns)  # one call for all columns, however wide the table
         if cells.null_count:
             raise NotANumber("is empty", _first(cells.is_null()), rows)

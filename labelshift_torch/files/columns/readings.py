@@ -1,0 +1,221 @@
+"""The ways in which a file's labels can account for some of its columns as class scores."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+
+from ..spelling import clean, find_names, listed, whole_number
+from . import evidence
+from .groups import Group
+from .sample import Sample
+from .vocabulary import names_no_class, score_likeness
+
+ORDER_ADVICE = "give each score's class, in order, with --classes"
+
+
+class Basis(IntEnum):
+    """What ties a label to its score, from the weakest to the strongest."""
+
+    VALUES = 0  # nothing but the scores of the label's rows
+    POSITION = 1
+    NUMBER = 2
+    NAME = 3
+
+
+@dataclass(frozen=True)
+class Reading:
+    group: Group  # one score for each class, in order; or the second class's score alone
+    classes: list[str]
+    labels: list[str]  # how the label column spells each class
+    basis: Basis
+    doubt: str | None = None  # why it should not be used without the user's word
+
+    def places(self, labels: Sequence[str]) -> np.ndarray:
+        """Each label's class, or -1."""
+        if new := [label for label in labels if label not in self._places]:
+            spelled, named = find_names(new, self.labels), find_names(new, self.classes)
+            for label, place, by_name in zip(new, spelled, named, strict=True):
+                # A number may not pass as a class's name, since the two may differ by one.
+                if place is None and whole_number(label) is None:
+                    place = by_name
+                self._places[label] = -1 if place is None else place
+        return np.array([self._places[label] for label in labels], np.int64)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {}
+
+
+def undecided(names: Sequence[str]) -> str:
+    return (
+        f"no label says whether {listed(names)} holds a class's scores. If not, pass "
+        f"--id {names[0]!r}; if so, name every score column with --scores"
+    )
+
+
+def readings_of(group: Group, sample: Sample) -> Iterator[Reading]:
+    """Those readings of the group that place the labels of most rows."""
+    labels = list(sample.labels)
+    if 2 * len(group) < len(labels) and len(labels) > 8:  # a small file's typos are named by row
+        return
+    numeric = 2 * sum(
+        n for text, n in sample.labels.items() if whole_number(text) is not None
+    ) > sum(sample.labels.values())
+    found = [_by_name(group, labels, numeric), *_by_position(group, sample, numeric)]
+    for reading in found:
+        if reading is not None:
+            placed = reading.places(labels) >= 0
+            rows = np.array(list(sample.labels.values()))
+            if placed.sum() >= min(2, len(labels)) and 2 * rows[placed].sum() > rows.sum():
+                yield reading
+
+
+def _by_name(group: Group, labels: list[str], numeric: bool) -> Reading | None:
+    numbers = [whole_number(name) for name in group.names]
+    if numeric and group.affix:  # LABEL_10 comes after LABEL_2, and logit_max is no class
+        numbered = [place for place, number in enumerate(numbers) if number is not None]
+        if group.closed and len(numbered) < len(group):
+            return None
+        group = group[sorted(numbered, key=lambda place: numbers[place] or 0)]
+    spelled = dict(zip(find_names(labels, group.names), labels, strict=True))
+    labelled = np.array([place in spelled for place in range(len(group))], bool)
+    if len(group) < 2 or not labelled.any():
+        return None
+    kept, doubtful = _classes_among(group, labelled)
+    if numeric:
+        doubtful = [p for p in doubtful if numbers[p] is None or 2 * labelled.sum() < len(kept)]
+    plain = numeric or group.names == list(map(clean, group.headings))
+    names = [spelled.get(place, group.names[place]) for place in kept]
+    return Reading(
+        group[kept],
+        [clean(group.headings[place]) for place in kept] if plain else names,
+        [group.names[place] for place in kept],
+        Basis.NUMBER if numeric else Basis.NAME,
+        undecided([group.headings[place] for place in doubtful]) if doubtful else None,
+    )
+
+
+def _classes_among(group: Group, labelled: np.ndarray) -> tuple[list[int], list[int]]:
+    """Places of the classes, which may have no validation row, and of those still in doubt."""
+    if group.closed or labelled.all():
+        return list(range(len(group))), []
+    others = ~labelled & ~np.array(list(map(names_no_class, group.names)))
+    prefixed = score_likeness(group.affix) > 0
+    distribution = evidence.distribution_among(group.values)
+    if distribution is not None and distribution[labelled].all():
+        idle = np.nan_to_num(group.values).max(0) == 0  # a column of zeros fits in any sum
+        return (labelled | (distribution & (prefixed | ~idle))).nonzero()[0].tolist(), []
+    scores = group.values[:, labelled]
+    others &= ~evidence.mostly_highest(group.values, scores)
+    if not prefixed and not evidence.are_fractions(group.values):
+        others &= evidence.resembling(group.values, scores)
+    return (labelled | others).nonzero()[0].tolist(), [] if prefixed else others.nonzero()[
+        0
+    ].tolist()
+
+
+def _by_position(group: Group, sample: Sample, numeric: bool) -> Iterator[Reading]:
+    """Labels count the scores from 0 or from 1, or are the classes in sorted order."""
+    numbers = [whole_number(name) for name in group.names]
+    numbered = None not in numbers
+    if numbered:
+        order = sorted(range(len(group)), key=lambda place: numbers[place] or 0)
+        if not group.affix and order != list(range(len(group))):
+            return  # bare numbers in an order of their own are names
+        group = group[order]
+    if not numeric:
+        if numbered and len(group) == len(sample.labels):
+            yield _by_values(group, sample)
+        return
+    seen = sorted({n for n in map(whole_number, sample.labels) if n is not None})
+    for first in (0, 1, None):
+        least = len(seen) if first is None else min(seen[-1] + 1 - seen[0], len(group))
+        scores, doubt = _scores_among(group, least)
+        labels = seen if first is None else range(first, first + len(scores))
+        if len(scores) < 2 or len(scores) != len(labels):
+            continue
+        names, headings = list(map(str, labels)), list(map(clean, scores.headings))
+        classes = names if numbered and headings == scores.names else headings
+        reading = Reading(scores, classes, names, Basis.POSITION, doubt)
+        if first is not None or is_supported(reading, sample):
+            yield reading
+
+
+def is_supported(reading: Reading, sample: Sample) -> bool:
+    """Whether each label's rows clearly score higher for its own class, on the whole."""
+    return sample.codes is not None and evidence.Separation(
+        reading.group.values, sample.codes
+    ).supports(reading.places(list(sample.labels)))
+
+
+def _scores_among(group: Group, classes: int) -> tuple[Group, str | None]:
+    """The group without its columns that are plainly no scores."""
+    if group.closed:
+        return group, None
+    distribution = evidence.distribution_among(group.values)
+    if distribution is not None and distribution.sum() >= classes:
+        idle = np.nan_to_num(group.values).max(0) == 0
+        surplus = distribution.sum() > classes and not group.affix
+        return group[(distribution & ~(idle & surplus)).nonzero()[0]], None
+    if len(group) > classes:
+        group = group[[p for p, name in enumerate(group.names) if not names_no_class(name)]]
+    if score_likeness(group.affix) or not len(group):
+        return group, None
+    # Probabilities of rare and of common classes do not resemble each other.
+    if len(group) > 2 and not evidence.are_fractions(group.values):
+        group = group[evidence.resembling(group.values, group.values).nonzero()[0]]
+    if len(group) <= classes:
+        return group, None
+    return group, (
+        f"the labels count {classes} classes, but {listed(group.headings)} all look like scores; "
+        "name the score columns, in the labels' order, with --scores"
+    )
+
+
+def _by_values(group: Group, sample: Sample) -> Reading:
+    """The scores have no names, and the labels no order."""
+    labels, places = list(sample.labels), None
+    if sample.codes is not None:
+        places = evidence.Separation(group.values, sample.codes).clear_places(len(labels))
+    if places is None:
+        doubt = f"nothing says which of {listed(sorted(labels))} each score is for; {ORDER_ADVICE}"
+        return Reading(group, labels, labels, Basis.VALUES, doubt)
+    classes = [labels[place] for place in places.argsort()]
+    return Reading(group, classes, classes, Basis.VALUES)
+
+
+def with_classes(group: Group, classes: Sequence[str], sample: Sample) -> Reading:
+    """The user's word on each score's class. Labels are those names, or else count them."""
+    reading = Reading(group, list(classes), list(classes), Basis.NAME)
+    numbers = {whole_number(label) for label in sample.labels}
+    if any(whole_number(name) is not None for name in classes) or numbers == {None}:
+        return reading
+    start = int(len(classes) in numbers and 0 not in numbers)
+    return replace(reading, labels=[str(start + place) for place in range(len(classes))])
+
+
+def checked(reading: Reading, sample: Sample, has_rivals: bool) -> Reading:
+    """The reading, in doubt if it rests on a convention and the values speak against it."""
+    group = reading.group
+    if reading.doubt or reading.basis is Basis.NAME or sample.codes is None:
+        return reading
+    places, columns = reading.places(list(sample.labels)), listed(group.columns)
+    separation = evidence.Separation(group.values, sample.codes)
+    if separation.contradicts(places):
+        order = listed(reading.labels[-len(group) :])
+        doubt = f"the values in {columns} do not fit the labels {order}; {ORDER_ADVICE}"
+        return replace(reading, doubt=doubt)
+    guessed = not group.closed and reading.basis is not Basis.NUMBER
+    unrelated = (
+        guessed
+        and len(group) == 2
+        and evidence.Separation(group.values, sample.codes, centred=False).has_bystander(places)
+    )
+    unproven = has_rivals and not group.closed and score_likeness(group.affix) < 2
+    if unrelated or (unproven and not separation.supports(places)):
+        doubt = f"{columns} may not be the scores; name the score columns with --scores"
+        return replace(reading, doubt=doubt)
+    return reading
