@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import __version__
-from . import estimate
+from . import estimate_command
 from .options import PLOT_ENDINGS, check_output, seed
 
 EXTRAS = {
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         package = (error.name or "").partition(".")[0]
         if package not in EXTRAS:
             raise
-        extra = EXTRAS[package] if options.command is estimate.run else "experiments"
+        extra = EXTRAS[package] if options.command is estimate_command.run else "experiments"
         return _fail(f'{package} is missing: pip install "labelshift-torch[{extra}]"')
     except (ValueError, OSError) as error:
         if options.traceback:
@@ -99,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
         "overrides", nargs=argparse.REMAINDER, help="such as --seeds 5 --train.epochs 3"
     )
 
-    estimate.add_options(
+    estimate_command.add_options(
         commands.add_parser("estimate", help="estimate the class mix from saved outputs")
     )
     return parser

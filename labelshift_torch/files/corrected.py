@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..core.storage import atomic_path
 from ..results.estimate import Estimate
-from .formats.arrays import ArrayTable
+from .formats.numpy_files import ArrayTable
 from .pair import FilePair
 from .writers import Predictions
 
@@ -16,14 +16,14 @@ def write_corrected(path: Path, pair: FilePair, found: Estimate) -> None:
     table, ending = pair.target.table, path.suffix.lower()
     with atomic_path(path) as temporary:
         if ending != ".npz":
-            from .writers.tables import write_table
+            from .writers.arrow_output import write_table
 
             write_table(temporary, ending, pieces, pair.classes, table)
             return
         from .writers.archive import write_archive
 
         if not isinstance(table, ArrayTable):
-            from .writers.tables import with_numpy_columns
+            from .writers.arrow_output import with_numpy_columns
 
             pieces = with_numpy_columns(pieces, table)
         write_archive(temporary, pieces, pair.classes)

@@ -9,7 +9,7 @@ import numpy as np
 from .columns.readings import Reading
 from .columns.vocabulary import UNLABELLED
 from .spelling import folded, label_text, listed
-from .table import Batch, FileError, Table
+from .table import FileError, Table, TableBatch
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class SavedOutputs:
                 {k: v for k, v in batch.columns.items() if k not in scored} if carry else {},
             )
 
-    def _batches(self, carry: bool = False) -> Iterator[Batch]:
+    def _batches(self, carry: bool = False) -> Iterator[TableBatch]:
         scores = self.reading.group.columns
         needed = scores if self.label is None else [*scores, self.label]
         return self.table.batches(scores, () if carry else needed)
@@ -55,7 +55,7 @@ class SavedOutputs:
         order = [places[name] for name in group.headings]
         return None if order == sorted(order) else order
 
-    def _labels(self, batch: Batch, column: str) -> np.ndarray:
+    def _labels(self, batch: TableBatch, column: str) -> np.ndarray:
         distinct, codes = self.table.coded(batch, column)
         texts = [label_text(value) for value in distinct]
         places = self.reading.places(texts)

@@ -9,11 +9,11 @@ from pathlib import Path
 from ..core.audit import BadRowError
 from ..results.statistics import ShiftStatistics
 from .columns.choice import choose_reading
-from .columns.matching import matching_reading
-from .columns.sample import Sample, labelled_sample, unlabelled_sample
+from .columns.preview import Sample, labelled_sample, unlabelled_sample
+from .columns.target_columns import matching_reading
 from .columns.vocabulary import LABEL_NAMES, TRUTH_NAMES
 from .formats import STANDARD_INPUT, open_table
-from .formats.arrays import ArrayTable, StoredArray
+from .formats.numpy_files import ArrayTable, StoredArray
 from .outputs import SavedOutputs
 from .spelling import listed
 from .table import Table
@@ -112,9 +112,7 @@ def _pair_of(validation: Table, target: Table, options: ReadOptions) -> FilePair
     ]
     sample = _all_numeric(labelled_sample(validation, names[0], label), validation, named[0])
     target_sample = _all_numeric(unlabelled_sample(target, names[1]), target, named[1])
-    source = choose_reading(
-        validation, sample, options.inputs, bool(named[0]), options.classes, target_sample.columns
-    )
+    source = choose_reading(validation, sample, options.inputs, bool(named[0]), options.classes)
     matched = matching_reading(
         target, target_sample, options.inputs, bool(named[1]), source, validation
     )

@@ -35,7 +35,7 @@ def reading(file: object, kind: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Batch:
+class TableBatch:
     columns: dict[str, Any]  # NumPy or Arrow arrays
     rows: np.ndarray  # [n] where each row stands in its file
     file: str
@@ -43,12 +43,12 @@ class Batch:
     def fault(self, cause: str, position: int) -> FileError:
         return FileError(self.file, cause, self.rows[position])
 
-    def take(self, positions: np.ndarray) -> "Batch":
+    def take(self, positions: np.ndarray) -> "TableBatch":
         columns = {
             name: column[positions] if isinstance(column, np.ndarray) else column.take(positions)
             for name, column in self.columns.items()
         }
-        return Batch(columns, self.rows[positions], self.file)
+        return TableBatch(columns, self.rows[positions], self.file)
 
 
 class Table(ABC):
@@ -60,26 +60,26 @@ class Table(ABC):
         self.entries: dict[str, list[str]] = {}  # names of a vector column's entries, if it has any
 
     @abstractmethod
-    def batches(self, scores: Sequence[str] = (), only: Sequence[str] = ()) -> Iterator[Batch]:
+    def batches(self, scores: Sequence[str] = (), only: Sequence[str] = ()) -> Iterator[TableBatch]:
         """One pass over the rows. Formats use the two hints to save work.
 
         `scores` are columns that must hold numbers, and `only` all the columns that are needed.
         """
 
     @abstractmethod
-    def numbers_in(self, batch: Batch, names: Sequence[str]) -> dict[str, np.ndarray]:
+    def numbers_in(self, batch: TableBatch, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Those of the columns that hold numbers [n] or vectors [n, K], with NaN for a bad cell."""
 
     @abstractmethod
-    def scores(self, batch: Batch, names: Sequence[str]) -> np.ndarray:
+    def scores(self, batch: TableBatch, names: Sequence[str]) -> np.ndarray:
         """[n, K] from K columns or one of vectors. A cell that is no number is a `FileError`."""
 
     @abstractmethod
-    def coded(self, batch: Batch, name: str) -> tuple[list[Any], np.ndarray]:
+    def coded(self, batch: TableBatch, name: str) -> tuple[list[Any], np.ndarray]:
         """A column's distinct values, and each row's place among them."""
 
     @cached_property
-    def head(self) -> Batch:
+    def head(self) -> TableBatch:
         batch = next(self.batches(), None)
         if batch is None:
             raise self.fault("holds no rows")

@@ -196,6 +196,16 @@ def test_one_score(command, column, labels, classes):
     TWO.check(command.json(), classes or labels)
 
 
+def test_two_scores_with_true_and_false(command):
+    TWO.save(lambda z: named(z, names=["NEGATIVE", "POSITIVE"]), [False, True])
+    TWO.check(command.json(), ["NEGATIVE", "POSITIVE"])
+
+
+def test_an_accountants_negative_is_no_list(command):
+    TWO.save(lambda z: {"score": [f"({-x})" if x < 0 else str(x) for x in margin(z) + 2]})
+    assert "which is not a number" in command.refusal()
+
+
 def test_one_score_that_runs_backwards_or_is_a_confidence_stops(command):
     TWO.save(lambda z: {"score": margin(z)}, ["yes", "no"])
     assert "--classes" in command.refusal()

@@ -252,6 +252,15 @@ def test_a_damaged_file_is_named_and_never_misread(command, outputs, ending):
             assert json.loads(out)["weights"] == outputs.weights
 
 
+def test_json_as_python_writes_it(command, outputs):
+    rows = outputs.target.assign(size=[np.nan, 150.5] * 60, id=[7, "b"] * 60).to_dict("records")
+    Path("t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert command.json(target="t.jsonl")["weights"] == outputs.weights
+    rows[30]["dog"] = "n/a"
+    Path("t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert "t.jsonl, row 31: the score for 'dog' is 'n/a'" in command.refusal(target="t.jsonl")
+
+
 def test_a_damaged_part_is_named(command, outputs):
     parts(outputs.target, "t")
     Path("t/part-5.parquet").write_bytes(b"")

@@ -1,17 +1,17 @@
 """Choose a file's score columns, or stop with the option that would settle it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ..spelling import listed
 from ..table import Table
-from . import evidence
-from .groups import Group, groups_of
+from . import value_checks as checks
+from .affixes import ScoreGroup, groups_of
 from .one_score import one_score_reading
+from .preview import Sample, is_whole
 from .readings import Basis, Reading, checked, readings_of, with_classes
-from .sample import Sample, is_whole
 from .vocabulary import is_id_name, names_logits, score_likeness
 
 
@@ -21,12 +21,10 @@ def choose_reading(
     inputs: str,
     closed: bool = False,
     classes: Sequence[str] = (),
-    shared: Collection[str] = (),
 ) -> Reading:
     """The one reading that the evidence favours.
 
-    `closed` says that the sample holds just the score columns, `classes` names the scores in order,
-    and `shared` are the columns that the other file has too.
+    `closed` says that the sample holds just the score columns, and `classes` names them in order.
     """
     if not closed:
         sample = without_ids(sample)
@@ -34,7 +32,7 @@ def choose_reading(
         raise table.fault("has no column of scores; it needs one of numbers for each class")
     if classes:
         return _with_given_classes(table, sample, inputs, closed, classes)
-    best = favoured(candidates(table, sample, closed), sample, inputs, shared)
+    best = favoured(candidates(table, sample, closed), sample, inputs)
     if not best:
         raise table.fault(
             f"the labels {listed(sorted(sample.labels))} fit none of "
@@ -71,7 +69,7 @@ def candidates(table: Table, sample: Sample, closed: bool) -> list[Reading]:
         for name, values in sample.columns.items():
             if values.ndim == 1:
                 if named := table.entries.get(name):
-                    group = Group([name], [name], name, values[:, None], None, True)
+                    group = ScoreGroup([name], [name], name, values[:, None], None, True)
                     found.append(with_classes(group, named, sample))
                 elif reading := one_score_reading(name, sample, closed):
                     found.append(reading)
@@ -94,9 +92,7 @@ def candidates(table: Table, sample: Sample, closed: bool) -> list[Reading]:
     return list(best.values())
 
 
-def favoured(
-    readings: list[Reading], sample: Sample, inputs: str, shared: Collection[str] = ()
-) -> list[Reading]:
+def favoured(readings: list[Reading], sample: Sample, inputs: str) -> list[Reading]:
     """Each preference in turn keeps the readings that meet it best."""
     labels = list(sample.labels)
 
@@ -107,7 +103,6 @@ def favoured(
         lambda r: not np.isin(r.group.values, (0, 1)).all(),  # one-hot labels, or predictions
         lambda r: r.basis is Basis.NAME and complete(r),
         lambda r: len(r.group) > 1 and r.basis is Basis.NAME,
-        lambda r: all(column in shared for column in r.group.columns),
         lambda r: _could_be_scores(r.group),
         lambda r: _likeness(r.group),
         complete,
@@ -121,28 +116,28 @@ def favoured(
     return readings
 
 
-def _could_be_scores(group: Group) -> bool:
-    if any(map(is_whole, group.values.T)) and not evidence.are_probabilities(group.values):
+def _could_be_scores(group: ScoreGroup) -> bool:
+    if any(map(is_whole, group.values.T)) and not checks.are_probabilities(group.values):
         return group.closed
     return (
         len(group) > 2
-        or all(map(evidence.could_be_one_score, group.values.T))
-        or bool(len(group) == 2 and evidence.resembling(group.values, group.values[:, ::-1]).all())
+        or all(map(checks.could_be_one_score, group.values.T))
+        or bool(len(group) == 2 and checks.resembling(group.values, group.values[:, ::-1]).all())
     )
 
 
-def _likeness(group: Group) -> int:
+def _likeness(group: ScoreGroup) -> int:
     """Columns that sum to 1 are scores, whatever their names."""
-    summing = len(group) > 1 and evidence.are_probabilities(group.values)
+    summing = len(group) > 1 and checks.are_probabilities(group.values)
     return 2 if summing else score_likeness(group.affix)
 
 
-def _fits_inputs(group: Group, inputs: str) -> bool:
+def _fits_inputs(group: ScoreGroup, inputs: str) -> bool:
     if inputs == "probabilities":
-        return evidence.are_probabilities(group.values)
+        return checks.are_probabilities(group.values)
     if len(group) == 1:
         return names_logits(group.affix)
-    return not evidence.are_probabilities(group.values)
+    return not checks.are_probabilities(group.values)
 
 
 def _is_part_of_another(reading: Reading, readings: list[Reading]) -> bool:

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..spelling import clean, find_names, folded, listed, whole_number
-from .groups import BOUNDARY, Group
+from .affixes import BOUNDARY, ScoreGroup
+from .preview import Sample
 from .readings import ORDER_ADVICE, Basis, Reading, is_supported
-from .sample import Sample
-from .vocabulary import OPPOSITES, score_likeness
+from .vocabulary import OPPOSITES, opposites_among, score_likeness
 
 MOST_STRAYS = 0.1  # the share of rows with a third label, up to which those are named by row
 LEAST_CONFIDENCES = 30  # rows, all with a score of a half or more
@@ -19,7 +19,7 @@ def one_score_reading(column: str, sample: Sample, closed: bool) -> Reading | No
     labels = sorted(counts, key=lambda label: -counts[label])[:2]
     if sum(counts[label] for label in labels) < (1 - MOST_STRAYS) * sum(counts.values()):
         return None
-    group = Group([column], [column], column, sample.columns[column][:, None], None, closed)
+    group = ScoreGroup([column], [column], column, sample.columns[column][:, None], None, closed)
     reading = _named_by_column(group, labels) or _by_convention(group, labels)
     reading = reading or _by_values(group, labels, sample)
     values = group.values[np.isfinite(group.values)]
@@ -32,7 +32,7 @@ def one_score_reading(column: str, sample: Sample, closed: bool) -> Reading | No
     return reading
 
 
-def _named_by_column(group: Group, labels: list[str]) -> Reading | None:
+def _named_by_column(group: ScoreGroup, labels: list[str]) -> Reading | None:
     """As `spam`, `prob_spam` or `p1` are."""
     heading = clean(group.headings[0])
     cuts = sorted({found.start() for found in BOUNDARY.finditer(heading)})
@@ -56,22 +56,16 @@ def _opposite(label: str) -> str:
     return others[0] if others else f"not {label}"
 
 
-def _by_convention(group: Group, labels: list[str]) -> Reading | None:
-    for pair in OPPOSITES:
-        places = find_names(labels, pair)
-        if None in places or len(set(places)) < len(labels):
-            continue
-        spelled = dict(zip(places, labels, strict=True))
-        names = [spelled.get(place, name) for place, name in enumerate(pair)]
-        classes = [name if whole_number(name) is None else pair[p] for p, name in enumerate(names)]
-        heading = clean(group.headings[0])
-        if pair[1] in ("1", "true") and pair[0] != "-1" and not score_likeness(heading):
-            classes = [f"not {heading}", heading]
-        return Reading(group, classes, names, Basis.POSITION)
-    return None
+def _by_convention(group: ScoreGroup, labels: list[str]) -> Reading | None:
+    pair, heading = opposites_among(labels), clean(group.headings[0])
+    if pair is None:
+        return None
+    is_a_property = folded(pair[0]) in ("0", "false") and not score_likeness(heading)
+    classes = [f"not {heading}", heading] if is_a_property else pair
+    return Reading(group, classes, pair, Basis.POSITION)
 
 
-def _by_values(group: Group, labels: list[str], sample: Sample) -> Reading:
+def _by_values(group: ScoreGroup, labels: list[str], sample: Sample) -> Reading:
     for classes in (labels, labels[::-1]) if len(labels) == 2 else ():
         if is_supported(reading := Reading(group, classes, classes, Basis.VALUES), sample):
             return reading

@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from ..spelling import clean, find_names, listed, whole_number
-from . import evidence
-from .groups import Group
-from .sample import Sample
-from .vocabulary import names_no_class, score_likeness
+from . import value_checks as checks
+from .affixes import ScoreGroup
+from .preview import Sample
+from .vocabulary import names_no_class, opposites_among, score_likeness
 
 ORDER_ADVICE = "give each score's class, in order, with --classes"
 
@@ -27,7 +27,7 @@ class Basis(IntEnum):
 
 @dataclass(frozen=True)
 class Reading:
-    group: Group  # one score for each class, in order; or the second class's score alone
+    group: ScoreGroup  # one score for each class, in order; or the second class's score alone
     classes: list[str]
     labels: list[str]  # how the label column spells each class
     basis: Basis
@@ -56,7 +56,7 @@ def undecided(names: Sequence[str]) -> str:
     )
 
 
-def readings_of(group: Group, sample: Sample) -> Iterator[Reading]:
+def readings_of(group: ScoreGroup, sample: Sample) -> Iterator[Reading]:
     """Those readings of the group that place the labels of most rows."""
     labels = list(sample.labels)
     if 2 * len(group) < len(labels) and len(labels) > 8:  # a small file's typos are named by row
@@ -73,7 +73,7 @@ def readings_of(group: Group, sample: Sample) -> Iterator[Reading]:
                 yield reading
 
 
-def _by_name(group: Group, labels: list[str], numeric: bool) -> Reading | None:
+def _by_name(group: ScoreGroup, labels: list[str], numeric: bool) -> Reading | None:
     numbers = [whole_number(name) for name in group.names]
     if numeric and group.affix:  # LABEL_10 comes after LABEL_2, and logit_max is no class
         numbered = [place for place, number in enumerate(numbers) if number is not None]
@@ -98,26 +98,26 @@ def _by_name(group: Group, labels: list[str], numeric: bool) -> Reading | None:
     )
 
 
-def _classes_among(group: Group, labelled: np.ndarray) -> tuple[list[int], list[int]]:
+def _classes_among(group: ScoreGroup, labelled: np.ndarray) -> tuple[list[int], list[int]]:
     """Places of the classes, which may have no validation row, and of those still in doubt."""
     if group.closed or labelled.all():
         return list(range(len(group))), []
     others = ~labelled & ~np.array(list(map(names_no_class, group.names)))
     prefixed = score_likeness(group.affix) > 0
-    distribution = evidence.distribution_among(group.values)
+    distribution = checks.distribution_among(group.values)
     if distribution is not None and distribution[labelled].all():
         idle = np.nan_to_num(group.values).max(0) == 0  # a column of zeros fits in any sum
         return (labelled | (distribution & (prefixed | ~idle))).nonzero()[0].tolist(), []
     scores = group.values[:, labelled]
-    others &= ~evidence.mostly_highest(group.values, scores)
-    if not prefixed and not evidence.are_fractions(group.values):
-        others &= evidence.resembling(group.values, scores)
+    others &= ~checks.mostly_highest(group.values, scores)
+    if not prefixed and not checks.are_fractions(group.values):
+        others &= checks.resembling(group.values, scores)
     return (labelled | others).nonzero()[0].tolist(), [] if prefixed else others.nonzero()[
         0
     ].tolist()
 
 
-def _by_position(group: Group, sample: Sample, numeric: bool) -> Iterator[Reading]:
+def _by_position(group: ScoreGroup, sample: Sample, numeric: bool) -> Iterator[Reading]:
     """Labels count the scores from 0 or from 1, or are the classes in sorted order."""
     numbers = [whole_number(name) for name in group.names]
     numbered = None not in numbers
@@ -127,7 +127,11 @@ def _by_position(group: Group, sample: Sample, numeric: bool) -> Iterator[Readin
             return  # bare numbers in an order of their own are names
         group = group[order]
     if not numeric:
-        if numbered and len(group) == len(sample.labels):
+        pair = opposites_among(list(sample.labels))
+        if pair is not None and len(group) == len(sample.labels) == 2:
+            classes = pair if numbered else list(map(clean, group.headings))
+            yield Reading(group, classes, pair, Basis.POSITION)
+        elif numbered and len(group) == len(sample.labels):
             yield _by_values(group, sample)
         return
     seen = sorted({n for n in map(whole_number, sample.labels) if n is not None})
@@ -146,16 +150,16 @@ def _by_position(group: Group, sample: Sample, numeric: bool) -> Iterator[Readin
 
 def is_supported(reading: Reading, sample: Sample) -> bool:
     """Whether each label's rows clearly score higher for its own class, on the whole."""
-    return sample.codes is not None and evidence.Separation(
+    return sample.codes is not None and checks.Separation(
         reading.group.values, sample.codes
     ).supports(reading.places(list(sample.labels)))
 
 
-def _scores_among(group: Group, classes: int) -> tuple[Group, str | None]:
+def _scores_among(group: ScoreGroup, classes: int) -> tuple[ScoreGroup, str | None]:
     """The group without its columns that are plainly no scores."""
     if group.closed:
         return group, None
-    distribution = evidence.distribution_among(group.values)
+    distribution = checks.distribution_among(group.values)
     if distribution is not None and distribution.sum() >= classes:
         idle = np.nan_to_num(group.values).max(0) == 0
         surplus = distribution.sum() > classes and not group.affix
@@ -165,8 +169,8 @@ def _scores_among(group: Group, classes: int) -> tuple[Group, str | None]:
     if score_likeness(group.affix) or not len(group):
         return group, None
     # Probabilities of rare and of common classes do not resemble each other.
-    if len(group) > 2 and not evidence.are_fractions(group.values):
-        group = group[evidence.resembling(group.values, group.values).nonzero()[0]]
+    if len(group) > 2 and not checks.are_fractions(group.values):
+        group = group[checks.resembling(group.values, group.values).nonzero()[0]]
     if len(group) <= classes:
         return group, None
     return group, (
@@ -175,11 +179,20 @@ def _scores_among(group: Group, classes: int) -> tuple[Group, str | None]:
     )
 
 
-def _by_values(group: Group, sample: Sample) -> Reading:
+def _by_values(group: ScoreGroup, sample: Sample) -> Reading:
     """The scores have no names, and the labels no order."""
     labels, places = list(sample.labels), None
     if sample.codes is not None:
-        places = evidence.Separation(group.values, sample.codes).clear_places(len(labels))
+        separation = checks.Separation(group.values, sample.codes)
+        places, likeliest = (separation.clear_places(len(labels), z) for z in (checks.SURE, 0))
+        # scikit-learn sorts its classes, and the values would seldom pick that order by chance.
+        in_order = np.argsort(labels).argsort()
+        if (
+            likeliest is not None
+            and (likeliest == in_order).all()
+            and separation.supports(in_order)
+        ):
+            places = in_order
     if places is None:
         doubt = f"nothing says which of {listed(sorted(labels))} each score is for; {ORDER_ADVICE}"
         return Reading(group, labels, labels, Basis.VALUES, doubt)
@@ -187,7 +200,7 @@ def _by_values(group: Group, sample: Sample) -> Reading:
     return Reading(group, classes, classes, Basis.VALUES)
 
 
-def with_classes(group: Group, classes: Sequence[str], sample: Sample) -> Reading:
+def with_classes(group: ScoreGroup, classes: Sequence[str], sample: Sample) -> Reading:
     """The user's word on each score's class. Labels are those names, or else count them."""
     reading = Reading(group, list(classes), list(classes), Basis.NAME)
     numbers = {whole_number(label) for label in sample.labels}
@@ -203,7 +216,7 @@ def checked(reading: Reading, sample: Sample, has_rivals: bool) -> Reading:
     if reading.doubt or reading.basis is Basis.NAME or sample.codes is None:
         return reading
     places, columns = reading.places(list(sample.labels)), listed(group.columns)
-    separation = evidence.Separation(group.values, sample.codes)
+    separation = checks.Separation(group.values, sample.codes)
     if separation.contradicts(places):
         order = listed(reading.labels[-len(group) :])
         doubt = f"the values in {columns} do not fit the labels {order}; {ORDER_ADVICE}"
@@ -212,7 +225,7 @@ def checked(reading: Reading, sample: Sample, has_rivals: bool) -> Reading:
     unrelated = (
         guessed
         and len(group) == 2
-        and evidence.Separation(group.values, sample.codes, centred=False).has_bystander(places)
+        and checks.Separation(group.values, sample.codes, centred=False).has_bystander(places)
     )
     unproven = has_rivals and not group.closed and score_likeness(group.affix) < 2
     if unrelated or (unproven and not separation.supports(places)):

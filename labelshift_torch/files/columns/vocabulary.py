@@ -2,7 +2,7 @@
 
 import re
 
-from ..spelling import folded, words
+from ..spelling import find_names, folded, words
 
 LABEL_NAMES = ("label", "labels")
 TRUTH_NAMES = ("y_true", "true_label", "true_class", "truth", "ground_truth", "gold_label")
@@ -38,6 +38,18 @@ OPPOSITES = [
     ]
 ]
 UNLABELLED = ("", "-1", "-100", "na", "n/a", "nan", "<na>", "none", "null")
+
+
+def opposites_among(labels: list[str]) -> list[str] | None:
+    """The pair of opposites that the labels belong to, in its order and in their spelling."""
+    for pair in OPPOSITES:
+        spelled = dict(zip(find_names(labels, pair), labels, strict=True))
+        if None not in spelled and len(spelled) == len(labels):
+            return [
+                spelled.get(place, name) if name.isalpha() else name
+                for place, name in enumerate(pair)
+            ]
+    return None
 
 
 def is_id_name(name: str) -> bool:

@@ -93,7 +93,7 @@ def _format_of(path: Path, name: str) -> tuple[str, Callable[..., Any]]:
 
 def _reader(kind: str, source: Source, labels: Sequence[str], sheet: str) -> Table:
     if kind in ("npz", "npy"):
-        from .arrays import ArrayTable
+        from .numpy_files import ArrayTable
 
         return ArrayTable(source, archive=kind == "npz")
     if kind == "parquet":

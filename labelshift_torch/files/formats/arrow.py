@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..table import Batch, Table, reading
+from ..table import Table, TableBatch, reading
 from . import vectors
 from .numbers import NotANumber, NumberReader, is_text, loose_numbers, plain_numbers
 
@@ -27,10 +28,10 @@ class ArrowTable(Table):
         self._widths: dict[str, int] = {}
 
     @abstractmethod
-    def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[Batch]:
+    def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[TableBatch]:
         """The rows as they stand in the file, with nulls for empty cells."""
 
-    def batches(self, scores: Sequence[str] = (), only: Sequence[str] = ()) -> Iterator[Batch]:
+    def batches(self, scores: Sequence[str] = (), only: Sequence[str] = ()) -> Iterator[TableBatch]:
         with reading(self.file, self.kind):
             for batch in self._read(scores, only):
                 for name in only:  # a part, or a stretch of JSON, may lack a column
@@ -39,10 +40,10 @@ class ArrowTable(Table):
                 if len((batch := self._without_empty_rows(batch)).rows):
                     yield batch
 
-    def _without_empty_rows(self, batch: Batch) -> Batch:
+    def _without_empty_rows(self, batch: TableBatch) -> TableBatch:
         return batch
 
-    def numbers_in(self, batch: Batch, names: Sequence[str]) -> dict[str, np.ndarray]:
+    def numbers_in(self, batch: TableBatch, names: Sequence[str]) -> dict[str, np.ndarray]:
         found = {}
         for name in names:
             if name not in batch.columns:
@@ -79,8 +80,10 @@ class ArrowTable(Table):
             values[whole.to_numpy(zero_copy_only=False)] = numbers.reshape(-1, width)
         return values
 
-    def scores(self, batch: Batch, names: Sequence[str]) -> np.ndarray:
+    def scores(self, batch: TableBatch, names: Sequence[str]) -> np.ndarray:
         name, columns = names[0], [_decoded(batch.columns[name]) for name in names]
+        if len(names) > 1 and not self._widths.keys().isdisjoint(names):  # lists of one score
+            return np.hstack([self.scores(batch, [each]) for each in names])
         if name in self._widths:
             return self._list_scores(batch, name, columns[0])
         if name in self.entries:
@@ -91,7 +94,7 @@ class ArrowTable(Table):
         except NotANumber as error:
             raise batch.fault(f"the score for {names[error.column]!r} {error}", error.row) from None
 
-    def _list_scores(self, batch: Batch, name: str, column: pa.Array) -> np.ndarray:
+    def _list_scores(self, batch: TableBatch, name: str, column: pa.Array) -> np.ndarray:
         lists, width = vectors.as_lists(column), self._widths[name]
         if lists is None:
             raise batch.fault(f"{name!r} holds no list of scores", 0)
@@ -104,7 +107,7 @@ class ArrowTable(Table):
         except NotANumber as error:
             raise batch.fault(f"a score in {name!r} {error}", error.row // width) from None
 
-    def coded(self, batch: Batch, name: str) -> tuple[list[Any], np.ndarray]:
+    def coded(self, batch: TableBatch, name: str) -> tuple[list[Any], np.ndarray]:
         column = _decoded(batch.columns.get(name, pa.nulls(len(batch.rows))))
         if pa.types.is_nested(column.type):
             raise self.fault(f"{name!r} must hold one label a row, but holds {column.type}")
@@ -120,20 +123,29 @@ def _decoded(column: pa.Array) -> pa.Array:
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
-def filled_rows(batch: Batch) -> Batch:
+def filled_rows(batch: TableBatch) -> TableBatch:
     """Without the rows in which every cell is empty or spaces."""
     empty = np.ones(len(batch.rows), bool)
     for column in sorted(batch.columns.values(), key=is_text):  # numbers settle it soonest
         blank = column.is_null()
         if is_text(column):
-            blank = pc.utf8_is_space(column).fill_null(True)
+            blank = pc.equal(pc.utf8_trim_whitespace(column), "").fill_null(True)
         empty &= blank.to_numpy(zero_copy_only=False)
         if not empty.any():
             return batch
     return batch.take((~empty).nonzero()[0])
 
 
-def batch_of(table: pa.Table, start: int, file: str) -> Batch:
+def column_of(cells: Sequence[Any]) -> pa.Array:
+    """Python's values as a column. Those that fit no one type become text."""
+    for kind in (None, pa.uint64()):
+        with suppress(pa.ArrowException, OverflowError):
+            if kind is None or all(type(cell) in (int, type(None)) for cell in cells):
+                return pa.array(cells, kind)
+    return pa.array([None if cell is None else str(cell) for cell in cells], pa.string())
+
+
+def batch_of(table: pa.Table, start: int, file: str) -> TableBatch:
     columns = [column.combine_chunks() for column in table.columns]
     rows = np.arange(start, start + len(table))
-    return Batch(dict(zip(table.column_names, columns, strict=True)), rows, file)
+    return TableBatch(dict(zip(table.column_names, columns, strict=True)), rows, file)

@@ -12,7 +12,7 @@ from typing import IO
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from ..table import Batch, FileError, reading
+from ..table import FileError, TableBatch, reading
 from . import Source
 from .arrow import batch_of
 from .sheet import HEAD_ROWS, SheetTable, filled
@@ -43,7 +43,7 @@ class CsvTable(SheetTable):
         self._find_header(records[:-1] if cut else records, labels)
         self.block_size = max(BLOCK_SIZE, 256 * longest)
 
-    def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[Batch]:
+    def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[TableBatch]:
         with open_text(self.source) as file:
             above = islice(csv.reader(file, delimiter=self.delimiter), self.header_row)
             start, size = 1 + len(list(above)), self.block_size // 8  # the first is read as text

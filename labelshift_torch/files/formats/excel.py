@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import openpyxl
-import pyarrow as pa
 
 from ..spelling import find_names, listed
-from ..table import Batch, reading
+from ..table import TableBatch, reading
 from . import Source
+from .arrow import column_of
 from .sheet import HEAD_ROWS, SheetTable, filled, header_among
 
 BATCH_CELLS = 2**16  # each is a Python object on the way
@@ -50,14 +50,16 @@ class ExcelTable(SheetTable):
             with closing(book):
                 yield book
 
-    def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[Batch]:
+    def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[TableBatch]:
         start, size = 1 + (self.header_row or 0), max(256, BATCH_CELLS // self.width)
         with self._open() as book:
             rows = _rows(book[self.sheet], start)
             while some := list(islice(rows, size)):
                 cells = list(zip_longest(*some, [None] * self.width))
-                columns = {name: _column(cells[place][:-1]) for name, place in self.places.items()}
-                yield Batch(columns, np.arange(start, start + len(some)), self.file)
+                columns = {
+                    name: column_of(cells[place][:-1]) for name, place in self.places.items()
+                }
+                yield TableBatch(columns, np.arange(start, start + len(some)), self.file)
                 start += len(some)
 
 
@@ -67,7 +69,10 @@ def _rows(sheet: Any, start: int = 1) -> Iterator[tuple[Any, ...]]:
 
 
 def _head(sheet: Any) -> list[list[str]]:
-    rows = [[_text(cell) or "" for cell in row] for row in islice(_rows(sheet), HEAD_ROWS)]
+    rows = [
+        ["" if cell is None else str(cell) for cell in row]
+        for row in islice(_rows(sheet), HEAD_ROWS)
+    ]
     width = max(map(len, rows), default=0)
     return [row + [""] * (width - len(row)) for row in rows]
 
@@ -78,15 +83,3 @@ def _holds_scores(records: list[list[str]], labels: Sequence[str]) -> bool:
     body = [cells for place, cells in rows if header and place > header[0]]
     fractions = sum(any(c[-1:].isdigit() and not c.isalnum() for c in cells) for cells in body)
     return 2 * fractions > len(body) > 1
-
-
-def _text(cell: Any) -> str | None:
-    return None if cell is None or cell == "" else str(cell)
-
-
-def _column(cells: Sequence[Any]) -> pa.Array:
-    """Cells of several types become text."""
-    kinds = set(map(type, cells)) - {type(None)}
-    if kinds <= {int, float} or (len(kinds) == 1 and str not in kinds):
-        return pa.array(cells)
-    return pa.array(map(_text, cells), pa.string())

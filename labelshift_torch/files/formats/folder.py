@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from ..spelling import listed
-from ..table import Batch, FileError, Table
+from ..table import FileError, Table, TableBatch
 from . import COMPRESSIONS, FORMATS
 from .arrow import ArrowTable
 
@@ -42,7 +42,7 @@ class FolderTable(ArrowTable):
         # Spark leaves an empty file for a CSV or JSON partition without rows.
         return not hidden and path.is_file() and (_format(path) == "parquet" or _size(path) > 0)
 
-    def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[Batch]:
+    def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[TableBatch]:
         for path in self.parts:
             part = self.open_part(path)
             if not isinstance(part, ArrowTable):

@@ -3,16 +3,16 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import IO
+from contextlib import suppress
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import json as arrow_json
 
-from ..table import Batch, FileError
+from ..table import FileError, TableBatch
 from . import Source
-from .arrow import ArrowTable, batch_of
+from .arrow import ArrowTable, batch_of, column_of
 from .text import BLOCK_SIZE, LONGEST_LINE, open_text, owned_buffer
 
 LISTED_ROWS = 10_000  # of a batch, where they come from Python's own parser
@@ -21,72 +21,67 @@ LISTED_ROWS = 10_000  # of a batch, where they come from Python's own parser
 class JsonTable(ArrowTable):
     """Rows are counted from 1. A row that is a list, not an object, is its `scores`."""
 
-    kind = "JSON Lines file"
+    kind = "JSON file"
 
     def __init__(self, source: Source) -> None:
         super().__init__(source.name)
         self.source = source
         self._types: dict[str, pa.DataType] = {}
 
-    def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[Batch]:
-        start = 1
+    def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[TableBatch]:
+        start, self._types = 1, {}  # Arrow puts typed keys first, and each pass keeps the order
         with open_text(self.source) as file:
-            for text in _blocks(file):
-                try:
-                    table = self._parse(text)
-                except pa.ArrowInvalid as error:
-                    raise self._bad_row(text, start, error) from None
+            for block in _blocks(file):
+                table = self._parse(block, start) if isinstance(block, str) else _table_of(block)
                 yield batch_of(table, start, self.file)
                 start += len(table)
 
-    def _parse(self, text: str) -> pa.Table:
-        block = owned_buffer(text)
-        while True:
-            table = arrow_json.read_json(
-                block,
-                arrow_json.ReadOptions(use_threads=False, block_size=block.size + 1),
-                arrow_json.ParseOptions(pa.schema(self._types), newlines_in_values=False),
-            )
-            exact = {
-                name: kind
-                for name, column in zip(table.column_names, table.columns, strict=True)
-                if (kind := _exact_type(name, column, text)) != column.type
-            }
-            if not exact:
+    def _parse(self, text: str, start: int) -> pa.Table:
+        """Arrow is fast, but takes no NaN, no mixed types, and rounds unsigned 64-bit ids."""
+        with suppress(pa.ArrowInvalid):
+            table = self._arrow_table(owned_buffer(text))
+            floats = (column for column in table.columns if pa.types.is_floating(column.type))
+            if not any(2**63 <= (pc.max(column).as_py() or 0) <= 2**64 for column in floats):
                 return table
-            self._types |= exact
-
-    def _bad_row(self, text: str, start: int, error: Exception) -> FileError:
+        rows = []
         for row, line in enumerate(filter(str.strip, text.split("\n")), start):
             try:
-                json.loads(line)
+                rows.append(json.loads(line))
             except ValueError:
-                return FileError(self.file, "is damaged, cut short or no JSON object", row)
-        return FileError(self.file, f"from here on, rows differ in kind ({error})", start)
+                raise FileError(self.file, "is damaged, cut short or no JSON", row) from None
+        return _table_of(rows)
+
+    def _arrow_table(self, block: pa.Buffer) -> pa.Table:
+        """Text that looks like a date is read again, so that it stays text."""
+        table = arrow_json.read_json(
+            block,
+            arrow_json.ReadOptions(use_threads=False, block_size=block.size + 1),
+            arrow_json.ParseOptions(pa.schema(self._types)),
+        )
+        exact = {field.name: _without_times(field.type) for field in table.schema}
+        if changed := {k: kind for k, kind in exact.items() if kind != table[k].type}:
+            self._types |= changed
+            return self._arrow_table(block).select(table.column_names)
+        return table
 
 
-def _blocks(file: IO[str]) -> Iterator[str]:
-    """Whole lines of JSON objects."""
+def _blocks(file: IO[str]) -> Iterator[str | list[Any]]:
+    """Whole lines, or the parsed rows of a file that is one list."""
     text = file.read(BLOCK_SIZE) + file.readline(LONGEST_LINE)
-    if not re.match(r"\s*\[", text):
-        while text:
-            if not text.isspace():
-                yield text
-            text = file.read(BLOCK_SIZE) + file.readline(LONGEST_LINE)
+    if re.match(r"\s*\[", text) and not re.match(r"\s*\[.*\]\s*\n\s*\[", text):
+        rows = json.loads(text + file.read())
+        yield from (rows[at : at + LISTED_ROWS] for at in range(0, len(rows), LISTED_ROWS))
         return
-    file.seek(0)
-    one_a_line = re.match(r"\s*\[.*\]\s*\n\s*\[", text) and not re.match(r"\s*\[\s*\[", text)
-    rows = map(json.loads, filter(str.strip, file)) if one_a_line else iter(json.load(file))
-    while some := list(islice(rows, LISTED_ROWS)):
-        yield "\n".join(json.dumps(r if isinstance(r, dict) else {"scores": r}) for r in some)
+    while text:
+        if not text.isspace():
+            yield text
+        text = file.read(BLOCK_SIZE) + file.readline(LONGEST_LINE)
 
 
-def _exact_type(name: str, column: pa.ChunkedArray, text: str) -> pa.DataType:
-    """Arrow would turn text that looks like a date into a time, and round unsigned 64-bit ids."""
-    if pa.types.is_floating(column.type) and 2**63 <= (pc.max(column).as_py() or 0) <= 2**64:
-        written_whole = re.search(rf'{re.escape(name)}"\s*:\s*\d{{19,20}}\s*[,}}]', text)
-        return pa.uint64() if written_whole else column.type
-    return _without_times(column.type)
+def _table_of(rows: list[Any]) -> pa.Table:
+    records = [row if isinstance(row, dict) else {"scores": row} for row in rows]
+    names = dict.fromkeys(name for record in records for name in record)
+    return pa.table({name: column_of([record.get(name) for record in records]) for name in names})
 
 
 def _without_times(kind: pa.DataType) -> pa.DataType:

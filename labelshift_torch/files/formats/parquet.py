@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from pyarrow import parquet
 
-from ..table import BATCH_CELLS, Batch, reading
+from ..table import BATCH_CELLS, TableBatch, reading
 from . import Source
 from .arrow import ArrowTable
 
@@ -26,7 +26,7 @@ class ParquetTable(ArrowTable):
             twice = max(self.names, key=self.names.count)
             raise self.fault(f"two columns are headed {twice!r}")
 
-    def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[Batch]:
+    def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[TableBatch]:
         # Without the first two settings, a row group is read whole, however large.
         with parquet.ParquetFile(
             self.path, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
@@ -35,7 +35,7 @@ class ParquetTable(ArrowTable):
             columns = [name for name in self.names if name in needed] or None
             for batch in file.iter_batches(_batch_rows(file.metadata), columns=columns):
                 rows = np.arange(start, start + len(batch))
-                yield Batch(
+                yield TableBatch(
                     dict(zip(batch.schema.names, batch.columns, strict=True)), rows, self.file
                 )
                 start += len(batch)

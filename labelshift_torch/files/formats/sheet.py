@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..spelling import clean, folded
-from ..table import Batch, FileError
+from ..table import FileError, TableBatch
 from .arrow import ArrowTable, filled_rows
 from .numbers import NumberReader, is_text
 from .vectors import PRINTED_LIST
@@ -49,17 +49,17 @@ class SheetTable(ArrowTable):
         if twice:
             raise self.fault(f"two columns are headed {twice[0]!r}")
 
-    def _without_empty_rows(self, batch: Batch) -> Batch:
+    def _without_empty_rows(self, batch: TableBatch) -> TableBatch:
         return filled_rows(batch)
 
-    def batches(self, scores: Sequence[str] = (), only: Sequence[str] = ()) -> Iterator[Batch]:
+    def batches(self, scores: Sequence[str] = (), only: Sequence[str] = ()) -> Iterator[TableBatch]:
         self._sums, self._count, self._last = 0.0, 0, np.empty(0)
         for batch in super().batches(scores, only):
             yield batch
         if scores and self._count and (self._last_adds_up() or _last_is_called_total(batch)):
             raise batch.fault("this row holds totals, not one row's scores; remove it", -1)
 
-    def scores(self, batch: Batch, names: Sequence[str]) -> np.ndarray:
+    def scores(self, batch: TableBatch, names: Sequence[str]) -> np.ndarray:
         scores = super().scores(batch, names)
         with np.errstate(all="ignore"):
             self._sums = self._sums + scores.sum(0, np.float64)
@@ -73,7 +73,7 @@ class SheetTable(ArrowTable):
         return bool(adds_up and self._count > LEAST_TOTALLED)
 
 
-def _last_is_called_total(batch: Batch) -> bool:
+def _last_is_called_total(batch: TableBatch) -> bool:
     """A word that other rows hold too, such as the rating "average", is no heading."""
     return any(
         folded(column[-1].as_py()) in TOTAL_NAMES and pc.equal(column, column[-1]).true_count == 1

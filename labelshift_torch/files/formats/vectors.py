@@ -11,10 +11,8 @@ import pyarrow.compute as pc
 from .numbers import NotANumber, is_number, is_text
 
 SPARK_VECTOR = ["type", "size", "indices", "values"]
-# "[0.1, 0.9]" from Python, "[0.1 0.9]" from NumPy, "(0.1, 0.9)" from a tuple
-PRINTED_LIST = (
-    r"(?i)^\s*[\[(]([\s,]*([+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|-?inf|nan))+[\s,]*[\])]\s*$"
-)
+# "[0.1, 0.9]" from Python, and "[0.1 0.9]" from NumPy
+PRINTED_LIST = r"(?i)^\s*\[([\s,]*([+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|-?inf|nan))+[\s,]*\]\s*$"
 
 
 def as_lists(column: pa.Array) -> pa.Array | None:
@@ -24,7 +22,7 @@ def as_lists(column: pa.Array) -> pa.Array | None:
         first = column.drop_null()[:8]
         if not pc.match_substring_regex(first, PRINTED_LIST).true_count:
             return None
-        inner = pc.utf8_trim(pc.replace_substring(column, ",", " "), "[]() \r\n\t")
+        inner = pc.utf8_trim(pc.replace_substring(column, ",", " "), "[] \r\n\t")
         return pc.ascii_split_whitespace(inner)
     if pa.types.is_struct(kind):
         return column.flatten()[-1] if [field.name for field in kind] == SPARK_VECTOR else None

@@ -15,7 +15,7 @@ SEPARATORS = " _.:"
 
 
 @dataclass(frozen=True)
-class Group:
+class ScoreGroup:
     """Scores that may be one model's classes."""
 
     headings: list[str]  # columns, or the entries of `vector`
@@ -28,7 +28,7 @@ class Group:
     def __len__(self) -> int:
         return len(self.headings)
 
-    def __getitem__(self, places: Sequence[int] | np.ndarray) -> "Group":
+    def __getitem__(self, places: Sequence[int] | np.ndarray) -> "ScoreGroup":
         headings, names = ([each[p] for p in places] for each in (self.headings, self.names))
         return replace(self, headings=headings, names=names, values=self.values[:, places])
 
@@ -39,19 +39,19 @@ class Group:
 
 def groups_of(
     columns: dict[str, np.ndarray], entries: dict[str, list[str]], closed: bool
-) -> Iterator[Group]:
+) -> Iterator[ScoreGroup]:
     """Each way to read the columns as groups. With `closed`, plain columns all belong together."""
     plain = [name for name, values in columns.items() if values.ndim == 1]
     if len(plain) > 1:
         values = np.stack([columns[name] for name in plain], 1)
-        yield from _by_affix(Group(plain, plain, "", values, None, closed))
+        yield from _by_affix(ScoreGroup(plain, plain, "", values, None, closed))
     for name, values in columns.items():
         if values.ndim == 2:
             headings = entries.get(name) or [str(k) for k in range(values.shape[1])]
-            yield from _by_affix(Group(headings, headings, name, values, name, True))
+            yield from _by_affix(ScoreGroup(headings, headings, name, values, name, True))
 
 
-def _by_affix(whole: Group) -> Iterator[Group]:
+def _by_affix(whole: ScoreGroup) -> Iterator[ScoreGroup]:
     members: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for place, heading in enumerate(map(clean, whole.headings)):
         cuts = sorted({found.start() for found in BOUNDARY.finditer(heading)})

@@ -1,12 +1,12 @@
 """What sampled values say of columns: whether they are scores, and whose.
 
-Each test errs on the side of saying nothing. On the outputs of 21 real classifiers, with 2 to 100
-classes and 41% to 99% accuracy, none speaks against the true reading.
+Each test errs on the side of saying nothing. The constants were set by hand, and checked on the
+outputs of 27 real classifiers with 2 to 100 classes: none led to a wrong reading.
 """
 
 import numpy as np
 
-from .sample import is_whole
+from .preview import is_whole
 
 SURE = 3.5  # standard errors
 SUM_TOLERANCE = 0.02  # of probabilities saved with two decimals
@@ -119,14 +119,14 @@ class Separation:
         gaps, errors = self._own(places)
         return bool(len(gaps) and (gaps + SURE * errors < gaps.max() / 2).any())
 
-    def clear_places(self, labels: int) -> np.ndarray | None:
-        """Each label's column, if every column has a label of its own that leaves no doubt."""
+    def clear_places(self, labels: int, errors: float = SURE) -> np.ndarray | None:
+        """Each label's column, if in each a label of its own leads by so many standard errors."""
         if self.means.shape != (labels, labels) or labels < 2:
             return None
         second, first = self.means.argsort(0)[-2:]
         columns = np.arange(labels)
         lead = self.means[first, columns] - self.means[second, columns]
-        sure = lead > SURE * np.sqrt(1 / self.rows[first] + 1 / self.rows[second])
+        sure = lead > errors * np.sqrt(1 / self.rows[first] + 1 / self.rows[second])
         return first.argsort() if sure.all() and len(set(first)) == labels else None
 
 

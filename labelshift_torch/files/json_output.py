@@ -12,7 +12,7 @@ VERSION = 1  # keys may be added within a version
 LEVEL = 0.9
 
 
-def summary(pair: FilePair, found: Estimate) -> dict[str, Any]:
+def json_object(pair: FilePair, found: Estimate) -> dict[str, Any]:
     vectors = ("weights", "target_prior", "source_prior")
     return _finite(
         {

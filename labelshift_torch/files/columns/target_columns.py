@@ -6,11 +6,11 @@ import numpy as np
 
 from ..spelling import clean, find_names, listed, whole_number
 from ..table import Table
-from . import evidence
+from . import value_checks as checks
+from .affixes import ScoreGroup, groups_of
 from .choice import candidates, favoured, without_ids
-from .groups import Group, groups_of
+from .preview import Sample
 from .readings import Basis, Reading
-from .sample import Sample
 from .vocabulary import names_no_class, score_likeness
 
 
@@ -65,18 +65,17 @@ def _under_same_headings(
     return replace(source, group=group)
 
 
-def _looks_like_class(name: str, sample: Sample, group: Group) -> bool:
+def _looks_like_class(name: str, sample: Sample, group: ScoreGroup) -> bool:
     values = sample.columns[name][:, None]
     if len(group) == 1 or names_no_class(name):
         return False
     together = np.hstack([group.values, values])
-    if (distribution := evidence.distribution_among(together)) is not None:
+    if (distribution := checks.distribution_among(together)) is not None:
         return bool(distribution[-1] and np.nan_to_num(values).any())
     if score_likeness(group.affix):
         return all(part in clean(name).casefold() for part in group.affix.split())
     return bool(
-        evidence.resembling(values, group.values)[0]
-        & ~evidence.mostly_highest(values, group.values)[0]
+        checks.resembling(values, group.values)[0] & ~checks.mostly_highest(values, group.values)[0]
     )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..spelling import label_text
-from ..table import BATCH_CELLS, Batch, FileError, Table, reading
+from ..table import BATCH_CELLS, FileError, Table, TableBatch, reading
 from . import Source
 
 CLASSES = "classes"
@@ -68,7 +68,7 @@ class ArrayTable(Table):
             raise self.fault(f"{CLASSES!r} holds {len(names)} names, which fits no array of scores")
         self.entries = dict.fromkeys(fitting, names)
 
-    def batches(self, scores: Sequence[str] = (), only: Sequence[str] = ()) -> Iterator[Batch]:
+    def batches(self, scores: Sequence[str] = (), only: Sequence[str] = ()) -> Iterator[TableBatch]:
         # Fields of records are not among the keys, so asking for one reads everything.
         keys = list(only if only and set(only) <= set(self.arrays) else self.arrays)
         pieces = zip(*(self.arrays[key].pieces(self.step) for key in keys), strict=True)
@@ -77,9 +77,9 @@ class ArrayTable(Table):
             for key, part in zip(keys, parts, strict=True):
                 fields = part.dtype.names
                 columns |= {field: part[field] for field in fields} if fields else {key: part}
-            yield Batch(columns, np.arange(start, start + len(parts[0])), self.file)
+            yield TableBatch(columns, np.arange(start, start + len(parts[0])), self.file)
 
-    def numbers_in(self, batch: Batch, names: Sequence[str]) -> dict[str, np.ndarray]:
+    def numbers_in(self, batch: TableBatch, names: Sequence[str]) -> dict[str, np.ndarray]:
         columns = {name: batch.columns[name] for name in names}
         return {
             name: column.astype(float)
@@ -87,11 +87,11 @@ class ArrayTable(Table):
             if column.dtype.kind in "fiu" and column.ndim <= 2
         }
 
-    def scores(self, batch: Batch, names: Sequence[str]) -> np.ndarray:
+    def scores(self, batch: TableBatch, names: Sequence[str]) -> np.ndarray:
         columns = [batch.columns[name].reshape(len(batch.rows), -1) for name in names]
         return columns[0] if len(columns) == 1 else np.hstack(columns)
 
-    def coded(self, batch: Batch, name: str) -> tuple[list[Any], np.ndarray]:
+    def coded(self, batch: TableBatch, name: str) -> tuple[list[Any], np.ndarray]:
         column = batch.columns[name]
         if column.size != len(column):
             raise self.fault(f"{name!r} must hold one label a row, but holds {column[0].size}")

@@ -57,9 +57,9 @@ def _train_prior(shares: Sequence[tuple[str | None, float]], pair: "FilePair") -
 
 def _write_outputs(pair: "FilePair", found: "Estimate", options: argparse.Namespace) -> None:
     from ..files.corrected import write_corrected
-    from ..files.summary import summary
+    from ..files.json_output import json_object
 
-    text = json.dumps(summary(pair, found), allow_nan=False) if options.json else found.report()
+    text = json.dumps(json_object(pair, found), allow_nan=False) if options.json else found.report()
     if options.corrected:
         write_corrected(options.corrected, pair, found)
     if options.plot:
