@@ -1,6 +1,7 @@
 """Rows of scores in bounded memory, for the methods that need more than sums."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -139,15 +140,24 @@ class RowSample:
         self.capacity = capacity
         self.seed = seed
         self.seen = 0
+        self.highest_key = math.inf  # known once a sample on a CPU has had to drop rows
         self._held = 0
         self._parts: list[Rows] = []
         self._keys: list[Tensor] = []
 
     def add(self, rows: Rows, mask: Tensor | None) -> None:
-        device = rows.values.device
+        self.add_keyed(rows, self._next_keys(len(rows), rows.values.device, mask), len(rows))
+
+    def add_lazily(self, count: int, mask: Tensor | None, make: Callable[[Tensor], Rows]) -> None:
+        """`add` for a full sample on a CPU: `make` gives only those rows that can still enter."""
+        keys = self._next_keys(count, torch.device("cpu"), mask)
+        entering = (keys <= self.highest_key).nonzero()[:, 0]
+        self.add_keyed(make(entering), keys[entering], count)
+
+    def _next_keys(self, count: int, device: torch.device, mask: Tensor | None) -> Tensor:
         generator = torch.Generator(device).manual_seed(hash((self.seed, self.seen)) % 2**32)
-        keys = torch.rand(len(rows), generator=generator, device=device)
-        self.add_keyed(rows, keys if mask is None else keys.where(mask, math.inf), len(rows))
+        keys = torch.rand(count, generator=generator, device=device)
+        return keys if mask is None else keys.where(mask, math.inf)
 
     def add_keyed(self, rows: Rows, keys: Tensor, seen: int) -> None:
         self._parts.append(rows)
@@ -170,6 +180,8 @@ class RowSample:
         if len(rows) > self.capacity:
             keys, kept = keys.topk(self.capacity, largest=False, sorted=False)
             rows = rows[kept]
+            if keys.is_cpu:
+                self.highest_key = float(keys.max())
         self._parts, self._keys, self._held = [rows], [keys], len(rows)
         return rows, keys
 

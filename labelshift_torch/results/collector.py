@@ -1,5 +1,7 @@
 """Fold batches into sums and row samples, in chunks of the size that the device likes."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -148,7 +150,10 @@ class Collector:
             rows = Rows(scores.to(torch.float32, copy=True), plan.num_classes, None, labels)
             self._sample(side, rows).add(rows, kept)
             return rows.values.abs().amax(1, keepdim=True)
-        if plan.rows != "none":
+        sample = self._samples.get(side)
+        if self.sums and sample is not None and sample.highest_key < 1:
+            sample.add_lazily(len(scores), kept, partial(self._rows_at, scores, labels))
+        elif plan.rows != "none":
             log_probs = normalised_logs(scores, plan.inputs)
             rows = Rows.of(log_probs.float(), plan.top, labels)
             self._sample(side, rows).add(rows, kept)
@@ -166,6 +171,10 @@ class Collector:
             else:
                 self.sums["soft"].add_source(counted, labels)
         return vectors
+
+    def _rows_at(self, scores: Tensor, labels: Tensor | None, places: Tensor) -> Rows:
+        log_probs = normalised_logs(scores[places], self.plan.inputs).float()
+        return Rows.of(log_probs, self.plan.top, None if labels is None else labels[places])
 
     def _in_float64(self, table: Tensor) -> Tensor:
         """On a CPU, fresh memory for every chunk would cost more than the sums themselves."""

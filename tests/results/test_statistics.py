@@ -209,3 +209,22 @@ def test_cuda_equals_the_cpu_with_tf32_and_deterministic_kernels(method, classes
         torch.set_float32_matmul_precision("highest")
     torch.testing.assert_close(results[0].cpu(), expected.weights, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(results[1].cpu(), expected.safe_weights, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("classes", [3, 300])
+def test_rows_that_cannot_enter_a_full_sample_are_skipped_without_changing_it(classes, monkeypatch):
+    monkeypatch.setattr("labelshift_torch.results.plan.SAMPLE_ROWS", 20)
+    logits = torch.randn(9000, classes, generator=torch.Generator().manual_seed(0))
+
+    def kept():
+        statistics = ls.ShiftStatistics(classes, keep_rows=True)
+        for part in [*logits.split(4499), *logits[:3].split(1)]:
+            statistics.update_source(part, part.argmax(1))
+            assert statistics.source_count
+        rows = statistics.source_evidence(None).source
+        assert torch.equal(rows.dense().argmax(1), rows.labels)
+        return rows.values.amax(1).sort().values
+
+    lazily = kept()
+    monkeypatch.setattr(RowSample, "highest_key", property(lambda _: 1, lambda *_: None), False)
+    torch.testing.assert_close(lazily, kept())
