@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core.classes import ClassNames, label_array, listed_names
 from ..core.inputs import INPUTS, Array, Batch, check_choice, score_width
+from ..core.numerics import plain_torch
 from ..estimators.base import Estimator, KeptRows
 from .collector import Collector
 from .estimate import Estimate
@@ -16,7 +17,7 @@ from .statistics import ShiftStatistics
 
 # The most numbers that a method which needs only sums copies of each side, for later. At 1,000
 # classes and 20,000 rows, this much adds a twentieth to its time.
-COPIED_VALUES = {"source": 2**23, "target": 2**22}
+COPIED_VALUES = {"source": 2**22, "target": 2**21}
 
 
 def estimate(
@@ -67,8 +68,7 @@ def estimate(
     )
     if statistics.plan.rows == "none":
         plan = statistics.plan.for_rows("sample")
-        copies = {side: _copied_sample(plan, side, batch) for side, batch in batches.items()}
-        statistics.late_rows = partial(_kept_rows, plan, copies)
+        statistics.late_rows = partial(_kept_rows, plan, _copied_samples(plan, batches))
     return statistics.estimate(train_prior=train_prior)
 
 
@@ -117,25 +117,35 @@ def _collect(
     return batches
 
 
-def _copied_sample(plan: Plan, side: str, batch: Batch) -> Batch:
-    """A bounded random sample of the rows as they were given."""
-    table, labels, mask = batch
-    limit = min(plan.capacity(plan.row_width), COPIED_VALUES[side] // table.shape[1])
-    index = None if mask is None else mask.nonzero()[:, 0]
-    rows = len(table if index is None else index)
+def _sample_of(batch: Batch, limit: int, seed: int) -> Tensor:
+    """The places of at most `limit` random rows that count."""
+    counted = None if batch.mask is None else batch.mask.nonzero()[:, 0]
+    rows = len(batch.scores if counted is None else counted)
+    chosen = np.arange(min(rows, limit))
     if rows > limit:
-        chosen = np.random.default_rng(plan.seed % 2**32).choice(rows, limit, False, shuffle=False)
-        places = torch.from_numpy(np.sort(chosen)).to(table.device)
-        index = places if index is None else index[places]
-    if index is None:
-        return Batch(table.clone(), None if labels is None else labels.clone(), None)
-    return Batch(_rows_at(table, index), None if labels is None else labels[index], None)
+        chosen = np.sort(np.random.default_rng(seed % 2**32).choice(rows, limit, replace=False))
+    places = torch.from_numpy(chosen).to(batch.scores.device)
+    return places if counted is None else counted[places]
 
 
-def _rows_at(table: Tensor, index: Tensor) -> Tensor:
-    if table.is_cpu and table.dtype != torch.bfloat16:  # NumPy's huge pages fill 3 times faster
-        return torch.from_numpy(table.numpy()[index.numpy()])
-    return table[index]
+@plain_torch()
+def _copied_samples(plan: Plan, batches: dict[str, Batch]) -> dict[str, Batch]:
+    """A bounded random sample of each side's rows, as they were given."""
+    places, sizes = {}, []
+    for side, batch in batches.items():
+        width = batch.scores.shape[1]
+        limit = min(plan.capacity(plan.row_width), COPIED_VALUES[side] // width)
+        places[side] = _sample_of(batch, limit, plan.seed)
+        sizes.append(len(places[side]) * width * batch.scores.itemsize // 8 * 8 + 8)
+    # One block from NumPy, which asks for huge pages: small ones would double an estimate's time.
+    blocks = torch.from_numpy(np.empty(sum(sizes), np.uint8)).split(sizes)
+    copies = {}
+    for (side, (table, labels, _)), block in zip(batches.items(), blocks, strict=True):
+        index, width = places[side], table.shape[1]
+        out = block.view(table.dtype)[: len(index) * width].view(-1, width)
+        rows = torch.index_select(table, 0, index, out=out if table.is_cpu else None)
+        copies[side] = Batch(rows, None if labels is None else labels[index], None)
+    return copies
 
 
 def _kept_rows(plan: Plan, batches: dict[str, Batch]) -> KeptRows:
