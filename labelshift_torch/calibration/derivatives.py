@@ -5,97 +5,130 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..core.counts import class_counts
 from ..core.numerics import exp_in_place
-from .family import Family, Piece
+from .family import Chunk, Family, pair_products
 
 
 class Derivatives(NamedTuple):
     """Of Σ_i log Σ_k mix[k] L[i, k].
 
-    The curvature is block diagonal: one whole block or, for cut rows, a whole block for the shared
+    The Hessian is block diagonal: one whole block or, for top-k rows, a whole block for the shared
     parameters and a diagonal one for the biases.
     """
 
     value: Tensor
-    slope: Tensor
-    curvature: list[Tensor]
+    gradient: Tensor
+    hessian: list[Tensor]
 
 
-def observed(family: Family, piece: Piece) -> Tensor:
+def observed(family: Family, chunk: Chunk) -> Tensor:
     """Σ_i ∂ log L[i, label_i] / ∂ parameters, which does not depend on them."""
-    rows, labels = piece.rows, piece.rows.labels
+    labels, classes = chunk.rows.labels, family.num_classes
     assert labels is not None
-    shared = [rows.at_labels(table).sum(dtype=torch.float64)[None] for table in piece.shared]
-    own = shared[0].new_ones(len(rows), 1)
-    if piece.own is not None:
-        every = piece.own.expand(-1, -1, family.num_classes)
-        own = torch.cat([own, every[torch.arange(len(rows), device=own.device), :, labels]], 1)
-    by_class = own.new_zeros(family.num_classes, own.shape[1]).index_add_(0, labels, own)
-    return torch.cat([*shared, by_class.mT.flatten()])
+    at_labels = [chunk.rows.at_labels(table).double() for table in chunk.shared]
+    parts = [*(values.sum()[None] for values in at_labels), class_counts(labels, classes)]
+    if chunk.features is not None:
+        sums = parts[0].new_zeros(classes, classes)
+        parts.append(sums.scatter_add_(1, labels.expand(classes, -1), chunk.features[1:].double()))
+    elif family.kind == "vector":
+        parts.append(class_counts(labels, classes, at_labels[0]))
+    return torch.cat([part.flatten() for part in parts])
 
 
 def derivatives(
-    family: Family, pieces: list[Piece], parameters: Tensor, mix: Tensor, only_biases: bool = False
+    family: Family, chunks: list[Chunk], parameters: Tensor, mix: Tensor, only_biases: bool = False
 ) -> Derivatives:
     """With `only_biases`, the last block holds only the biases' rows: how posteriors respond."""
     bias = parameters[family.biases] + mix.log()
     top = bias.max()
     weights = (bias - top).clamp(min=-60).exp()
-    value, slope, curvature = _of_piece(family, pieces[0], parameters, weights, only_biases)
-    for piece in pieces[1:]:
-        more = _of_piece(family, piece, parameters, weights, only_biases)
-        value, slope = value + more.value, slope + more.slope
-        for block, part in zip(curvature, more.curvature, strict=True):
+    value, gradient, hessian = _of_chunk(family, chunks[0], parameters, weights, only_biases)
+    for chunk in chunks[1:]:
+        more = _of_chunk(family, chunk, parameters, weights, only_biases)
+        value, gradient = value + more.value, gradient + more.gradient
+        for block, part in zip(hessian, more.hessian, strict=True):
             block += part
-    return Derivatives(value + top * sum(len(piece.rows) for piece in pieces), slope, curvature)
+    return Derivatives(value + top * sum(len(chunk.rows) for chunk in chunks), gradient, hessian)
 
 
-def _of_piece(
-    family: Family, piece: Piece, parameters: Tensor, weights: Tensor, only_biases: bool
+def _of_chunk(
+    family: Family, chunk: Chunk, parameters: Tensor, weights: Tensor, only_biases: bool
 ) -> Derivatives:
-    """The curvature is Σ_i E[f fᵀ] − E[f] E[f]ᵀ, of the features f under each row's posterior."""
-    logs = family.logs(piece, parameters)
-    spread = piece.rows.spread(weights).to(logs.dtype)
+    """The Hessian is Σ_i E[f fᵀ] − E[f] E[f]ᵀ, of the features f under each row's posterior."""
+    logs = family.logs(chunk, parameters)
+    spread = chunk.rows.spread(weights).to(logs.dtype)
     peak = logs.add_(spread.log()).amax(1, keepdim=True)
     posterior = exp_in_place(logs.sub_(peak).clamp_(min=-40))
     total = posterior.sum(1, keepdim=True)
     posterior.mul_(total.reciprocal())
     value = total.log_().add_(peak).sum(dtype=torch.float64)
 
-    means = [torch.linalg.vecdot(posterior, table) for table in piece.shared]
-    centred = [table - mean[:, None] for table, mean in zip(piece.shared, means, strict=True)]
+    means = [torch.linalg.vecdot(posterior, table) for table in chunk.shared]
+    centred = [table - mean[:, None] for table, mean in zip(chunk.shared, means, strict=True)]
     weighted = [posterior * table for table in centred]
-    corner = torch.stack([(left * right).sum() for left in weighted for right in centred])
+    corner = torch.stack([_inner(left, right) for left in weighted for right in centred])
     corner = corner.view(len(means), -1).double()
-    slope = torch.stack(means).sum(1, dtype=torch.float64)
+    gradient = torch.stack(means).sum(1, dtype=torch.float64)
 
-    if family.cut:
+    if family.top_k:
         table, ones = posterior.div_(spread).double(), weights.new_ones(len(posterior))
-        counts = piece.rows.column_sums(table, ones) * weights
-        squares = piece.rows.column_sums(table.square_(), ones) * weights**2
-        return Derivatives(value, torch.cat([slope, counts]), [corner, (counts - squares).relu()])
-    counts, cross, block = _class_parts(posterior, weighted, piece.own, only_biases)
+        counts = chunk.rows.column_sums(table, ones) * weights
+        squares = chunk.rows.column_sums(table.square_(), ones) * weights**2
+        return Derivatives(
+            value, torch.cat([gradient, counts]), [corner, (counts - squares).relu()]
+        )
+    if chunk.features is not None:
+        counts, *crosses = ((chunk.features @ t).flatten() for t in (posterior, *weighted))
+        block = _mixing_block(chunk, posterior, only_biases)
+    else:
+        counts, crosses, block = _class_parts(family, chunk, posterior, weighted)
+    cross = torch.stack(crosses)
     whole = torch.cat([cross.mT[: len(block)], block], 1).double()
-    if not only_biases:
-        whole = torch.cat([torch.cat([corner, cross], 1), whole])
-    return Derivatives(value, torch.cat([slope, counts]), [whole])
+    whole = (
+        whole[: len(weights)] if only_biases else torch.cat([torch.cat([corner, cross], 1), whole])
+    )
+    return Derivatives(value, torch.cat([gradient, counts]), [whole])
+
+
+def _inner(left: Tensor, right: Tensor) -> Tensor:
+    """Σ left · right for tables of one layout, in one pass."""
+    if left.mT.is_contiguous():
+        left, right = left.mT, right.mT
+    return left.flatten() @ right.flatten()
 
 
 def _class_parts(
-    posterior: Tensor, weighted: list[Tensor], own: Tensor | None, only_biases: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For the classes' parameters: the slope, and the curvature with the shared ones and alone."""
-    classes = posterior.shape[1]
-    if own is None:
-        expected, cross = posterior, torch.stack([table.sum(0) for table in weighted])
-    else:
-        own = torch.cat([torch.ones_like(own[:, :1]), own], 1)
-        expected = (own * posterior[:, None]).flatten(1)
-        cross = torch.stack([torch.einsum("nk,ndk->dk", t, own).flatten() for t in weighted])
-    counts = expected.sum(0)
-    within = counts.view(1, -1, classes)
-    if own is not None and not only_biases:
-        within = torch.einsum("ndk,nek->dek", expected.unflatten(1, (-1, classes)), own)
-    block = ((posterior if only_biases else expected).mT @ expected).neg_()
-    block.view(-1, classes, within.shape[1], classes).diagonal(dim1=1, dim2=3).add_(within)
-    return counts, cross, block
+    family: Family, chunk: Chunk, posterior: Tensor, weighted: list[Tensor]
+) -> tuple[Tensor, list[Tensor], Tensor]:
+    """For biases and class scales: the gradient, and the Hessian with the shared and alone."""
+    scores, classes = chunk.shared[0], family.num_classes
+    if family.kind != "vector":
+        counts = posterior.sum(0)
+        return counts, [t.sum(0) for t in weighted], counts.diag() - posterior.mT @ posterior
+    expected = torch.cat([posterior, posterior * scores], 1)
+    counts, block = expected.sum(0), (expected.mT @ expected).neg_()
+    within = torch.cat([counts, counts[classes:], (expected[:, classes:] * scores).sum(0)])
+    block.view(2, classes, 2, classes).diagonal(dim1=1, dim2=3).add_(within.view(2, 2, classes))
+    return counts, [torch.cat([t.sum(0), (t * scores).sum(0)]) for t in weighted], block
+
+
+def _mixing_block(chunk: Chunk, posterior: Tensor, only_biases: bool) -> Tensor:
+    """Σ_i (u uᵀ) ⊗ (diag h − h hᵀ), of features u and posteriors h. Both factors are symmetric, so
+    a quarter of the products is enough."""
+    features, classes = chunk.features, posterior.shape[1]
+    assert features is not None
+    left = features if only_biases else chunk.feature_pairs
+    sums = (left @ pair_products(posterior.mT.to(left.dtype)).mT).double()
+    sums = sums[None] if only_biases else sums[_pair_index(len(features), sums.device)]
+    block = sums[..., _pair_index(classes, sums.device)].neg_()  # [d, e, k, l]
+    diagonal = block.diagonal(dim1=2, dim2=3).zero_()
+    diagonal.sub_(block.sum(3))
+    return block.transpose(1, 2).reshape(-1, len(features) * classes)
+
+
+def _pair_index(size: int, device: torch.device) -> Tensor:
+    """[d, e]: where `pair_products` puts the product of rows d and e."""
+    places = torch.arange(size, device=device)
+    low, high = places.minimum(places[:, None]), places.maximum(places[:, None])
+    return low * (2 * size - low - 1) // 2 + high

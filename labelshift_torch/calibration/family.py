@@ -1,57 +1,84 @@
 """The calibration maps of one kind as a model that is linear in its parameters."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ..core.inputs import IMPOSSIBLE
-from ..core.numerics import as_working_table, piece_rows
+from ..core.numerics import as_working_table, exp_in_place, piece_rows
 from ..core.rows import Rows
 from ..solvers.likelihood import Likelihood
 from .map import Calibration, bent, floored
 
 MIXING_CLASSES = 24  # a full matrix has K² parameters, and so a Hessian of K⁴
+STANDARD_MARGIN = 3.0  # between a row's two top scores, as of a calibrated 80% classifier
+SAMPLE_ROWS = 2**16  # plenty to standardise by
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True)
+class Chunk:
     """Some rows, and what the parameters multiply."""
 
     rows: Rows
     shared: list[Tensor]  # tables, each with one parameter for all classes
-    own: Tensor | None  # [n, D, K or 1], each with one parameter for each class
+    features: Tensor | None  # [1 + K, n]: a constant, then what each class has a weight for
+
+    @cached_property
+    def feature_pairs(self) -> Tensor:
+        """Products of the features, which every Hessian needs."""
+        assert self.features is not None
+        return pair_products(self.features)
+
+
+def pair_products(columns: Tensor) -> Tensor:
+    """From [D, n], the products of rows d ≤ e, as [D (D + 1) / 2, n] in `triu_indices` order."""
+    size, start = len(columns), 0
+    products = columns.new_empty(size * (size + 1) // 2, columns.shape[1])
+    for index, column in enumerate(columns):
+        torch.mul(columns[index:], column, out=products[start : start + size - index])
+        start += size - index
+    return products
 
 
 @dataclass(frozen=True)
 class Family:
-    """log L is linear in the parameters: [shared | K biases | D × K of the classes' own]."""
+    """log L is linear in the parameters: [shared | K biases | D × K of the classes' own].
+
+    Scores are first brought to a standard margin, so that no fit depends on their scale.
+    """
 
     kind: str
     num_classes: int
-    cut: bool
+    top_k: bool
     zero: Tensor  # what an exact zero counts as: the lowest score seen otherwise
-    whitening: tuple[Tensor, Tensor] | None  # centre and size of the scores that classes mix
+    sharpness: Tensor
+    whitening: tuple[Tensor, Tensor] | None = None  # centre and size of the scores that classes mix
 
     @classmethod
     def of(cls, rows: Rows, kind: str) -> "Family":
+        if kind == "vector" and rows.top is not None:
+            raise ValueError("vector scaling needs whole rows; set the estimator's top_scores=None")
         lowest = rows.values.amin()
         if lowest <= IMPOSSIBLE:
             lowest = rows.values.where(rows.values > IMPOSSIBLE, 0).amin()
-        zero, whitening = lowest.double().clamp(max=-16), None
-        if kind == "vector" and rows.top is not None:
-            raise ValueError("vector scaling needs whole rows; set the estimator's top_scores=None")
-        if kind == "shrunk" and rows.num_classes <= MIXING_CLASSES:
-            shape = _centred(bent(rows.values.double().maximum(zero)))
-            size = shape.var(0, correction=0).sum().sqrt().clamp(min=1e-6)
-            whitening = shape.mean(0), size
-        return cls(kind, rows.num_classes, rows.top is not None, zero, whitening)
+        zero = lowest.double().clamp(max=-16)  # float32 gives a zero about there
+        sample = rows[:: -(-len(rows) // SAMPLE_ROWS)]
+        margin = sample.values.clamp(min=zero).topk(2).values.double().diff().mean().neg()
+        sharpness = (STANDARD_MARGIN / margin).where(margin > 1e-7, 1)
+        family = cls(kind, rows.num_classes, rows.top is not None, zero, sharpness)
+        if kind != "shrunk" or rows.num_classes > MIXING_CLASSES:
+            return family
+        shape = _centred(bent(family.scores(sample).double()))
+        size = shape.var(0, correction=0).sum().sqrt().clamp(min=1e-6)
+        return replace(family, whitening=(shape.mean(0), size))
 
     @property
     def num_shared(self) -> int:
-        """The scale; for "shrunk" the bend; for cut rows a correction of their flat tail."""
-        return 1 + (self.kind == "shrunk") + self.cut
+        """The scale; for "shrunk" the bend; for top-k rows a correction of their flat tail."""
+        return 1 + (self.kind == "shrunk") + self.top_k
 
     @property
     def biases(self) -> slice:
@@ -68,42 +95,46 @@ class Family:
         return self.zero if self.kind == "shrunk" else torch.full_like(self.zero, -math.inf)
 
     def scores(self, rows: Rows) -> Tensor:
+        """The standardised log-probabilities."""
         table = as_working_table(rows.values)
-        if self.kind != "shrunk" and table.amin() > IMPOSSIBLE:
-            return table
-        return floored(table, self.floor.to(table.dtype), self.zero.to(table.dtype))
+        if table.amin() <= max(IMPOSSIBLE, float(self.floor)):
+            table = floored(table, self.floor.to(table.dtype), self.zero.to(table.dtype))
+        table.sub_(table.amax(1, keepdim=True)).mul_(self.sharpness)
+        if self.kind in ("shrunk", "vector"):  # the others are blind to a row's constant
+            ones = table.new_ones(self.num_classes)
+            table -= rows.times(exp_in_place(table.clamp(min=-60)), ones).log_()[:, None]
+        return table
 
-    def pieces(self, rows: Rows) -> list[Piece]:
+    def chunks(self, rows: Rows) -> list[Chunk]:
         scores = self.scores(rows)
         size = max(1024, piece_rows(scores.shape[1], scores.device))
         return [
-            self._piece(rows[start : start + size], scores[start : start + size])
+            self._chunk(rows[start : start + size], scores[start : start + size])
             for start in range(0, len(rows), size)
         ]
 
-    def _piece(self, rows: Rows, scores: Tensor) -> Piece:
-        shared, own = [scores], None
+    def _chunk(self, rows: Rows, scores: Tensor) -> Chunk:
+        shared, features = [scores], None
         if self.kind == "shrunk":
             shared.append(bent(scores))
-        if self.cut:
+        if self.top_k:
             tail = torch.arange(scores.shape[1], device=scores.device) == scores.shape[1] - 1
             shared.append(tail.to(scores.dtype).expand_as(scores))
         if self.whitening:
             centre, size = (part.to(scores.dtype) for part in self.whitening)
-            own = ((_centred(shared[1]) - centre) / size)[..., None]
-        elif self.kind == "vector":
-            own = scores[:, None]
-        return Piece(rows, shared, own)
+            whitened = _centred(shared[1]).sub_(centre).div_(size).mT
+            features = torch.cat([torch.ones_like(whitened[:1]), whitened])
+        return Chunk(rows, shared, features)
 
-    def logs(self, piece: Piece, parameters: Tensor) -> Tensor:
+    def logs(self, chunk: Chunk, parameters: Tensor) -> Tensor:
         """The table of log-likelihoods, without the biases."""
-        parameters = parameters.to(piece.shared[0].dtype)
-        logs = piece.shared[0] * parameters[0]
-        for index, table in enumerate(piece.shared[1:], 1):
+        parameters = parameters.to(chunk.shared[0].dtype)
+        own = parameters[self.biases.stop :]
+        logs = chunk.shared[0] * (parameters[0] + own if self.kind == "vector" else parameters[0])
+        for index, table in enumerate(chunk.shared[1:], 1):
             logs.addcmul_(table, parameters[index])
-        if piece.own is not None:
-            own = parameters[self.biases.stop :].view(-1, self.num_classes)
-            logs += torch.einsum("ndk,dk->nk", piece.own, own)
+        if chunk.features is not None:
+            logs.mT.addmm_(own.view(-1, self.num_classes).mT, chunk.features[1:])
         return logs
 
     def likelihood(self, rows: Rows, parameters: Tensor) -> Likelihood:
@@ -111,7 +142,7 @@ class Family:
         size = piece_rows(table.shape[1], table.device)
         for start in range(0, len(rows), size):
             part = slice(start, start + size)
-            table[part] = self.logs(self._piece(rows[part], table[part]), parameters)
+            table[part] = self.logs(self._chunk(rows[part], table[part]), parameters)
         return Likelihood.from_logs(rows, table, parameters[self.biases])
 
     def calibration(self, parameters: Tensor) -> Calibration:
@@ -125,9 +156,8 @@ class Family:
             scale = scale + own
         bend = parameters[1] if self.kind == "shrunk" else torch.zeros_like(parameters[0])
         parts = {"scale": scale, "bend": bend, "mixing": mixing, "bias": bias}
-        return Calibration(
-            **{name: part.clone() for name, part in parts.items()}, floor=self.floor, zero=self.zero
-        )
+        fixed = {"floor": self.floor, "zero": self.zero, "sharpness": self.sharpness}
+        return Calibration(**{name: part.clone() for name, part in (parts | fixed).items()})
 
 
 def _centred(table: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from ..core.inputs import check_choice
 from ..core.rows import Rows
 from ..solvers.likelihood import Likelihood
 from .derivatives import Derivatives, derivatives, observed
-from .family import Family, Piece
+from .family import SAMPLE_ROWS, Chunk, Family
 from .map import Calibration
 from .prior import Prior
 
@@ -26,7 +26,8 @@ class FittedCalibration:
     family: Family
     parameters: Tensor
     prior: Prior
-    curvature: Tensor  # the data's, for the last block of parameters
+    hessian: Tensor  # the data's, for the last block of parameters
+    converged: bool
 
     @property
     def map(self) -> Calibration:
@@ -37,8 +38,10 @@ class FittedCalibration:
 
     def count_covariance(self, rows: Rows, mix: Tensor) -> Tensor:
         """What the parameters' uncertainty adds to the sum of the posteriors of `rows` at `mix`."""
-        found = derivatives(self.family, self.family.pieces(rows), self.parameters, mix, True)
-        return squares.sandwich(found.curvature[-1], self.prior.covariance(self.curvature))
+        sample = rows[:: -(-len(rows) // SAMPLE_ROWS)]
+        found = derivatives(self.family, self.family.chunks(sample), self.parameters, mix, True)
+        response = found.hessian[-1] * (len(rows) / len(sample))
+        return squares.sandwich(response, self.prior.covariance(self.hessian))
 
 
 def fit_rows(
@@ -48,7 +51,11 @@ def fit_rows(
 
 
 def fit_parameters(
-    rows: Rows, kind: str, train_prior: Tensor | None, applied_weights: Tensor | None = None
+    rows: Rows,
+    kind: str,
+    train_prior: Tensor | None,
+    applied_weights: Tensor | None = None,
+    design_effect: float = 1.0,
 ) -> FittedCalibration:
     """max Σ_i log p(label_i | row i) + log prior, with p(k | row) ∝ (rows of class k) L[row, k]."""
     check_choice(kind, "calibration", KINDS)
@@ -56,8 +63,10 @@ def fit_parameters(
     mix = counts / len(rows)
     prior = Prior.of(family, mix if train_prior is None else train_prior, applied_weights)
     if kind == "none":
-        return FittedCalibration(family, prior.origin, prior, torch.zeros_like(counts))
-    return _newton(family, family.pieces(rows), mix, prior)
+        return FittedCalibration(family, prior.origin, prior, torch.zeros_like(counts), True)
+    chunks = family.chunks(rows)
+    totals = torch.stack([observed(family, chunk) for chunk in chunks]).sum(0)
+    return _newton(_Objective(family, chunks, mix, totals / design_effect, design_effect), prior)
 
 
 @dataclass(frozen=True)
@@ -65,19 +74,24 @@ class _Objective:
     """Minus the log-likelihood of the labels, with its derivatives at one point."""
 
     family: Family
-    pieces: list[Piece]
+    chunks: list[Chunk]
     mix: Tensor
     totals: Tensor
+    design_effect: float
 
     def at(self, parameters: Tensor) -> Derivatives:
-        value, slope, curvature = derivatives(self.family, self.pieces, parameters, self.mix)
-        return Derivatives(value - self.totals @ parameters, slope - self.totals, curvature)
+        value, gradient, hessian = derivatives(self.family, self.chunks, parameters, self.mix)
+        return Derivatives(
+            value / self.design_effect - self.totals @ parameters,
+            gradient / self.design_effect - self.totals,
+            [block.div_(self.design_effect) for block in hessian],
+        )
 
     def tolerance(self, here: Derivatives) -> float:
         """The weaker the classifier, the more it magnifies what is left of the biases' error."""
-        block, sizes = squares.diagonal(here.curvature[-1]), self.totals[self.family.biases]
-        doubt = block if self.family.cut else block[self.family.biases]
-        strength = 1 - float(doubt.sum() / (sizes @ (1 - self.mix)).clamp(min=1))
+        block, sizes = squares.diagonal(here.hessian[-1]), self.totals[self.family.biases]
+        variance = block if self.family.top_k else block[self.family.biases]
+        strength = 1 - float(variance.sum() / (sizes @ (1 - self.mix)).clamp(min=1))
         return 0.02 * strength**2 + 1e-12
 
     def size_precision(self, here: Derivatives) -> Tensor:
@@ -86,44 +100,42 @@ class _Objective:
         The likelihood counts the sizes as noise, but they are known (Prentice and Pyke 1979). That
         pins the biases down, most of all for a weak classifier.
         """
-        biases, block = self.family.biases, here.curvature[-1]
-        own = block if self.family.cut else block[biases, biases]
-        predicted = (here.slope + self.totals)[biases]
+        biases, block = self.family.biases, here.hessian[-1]
+        own = block if self.family.top_k else block[biases, biases]
+        predicted = (here.gradient + self.totals)[biases]
         return squares.inverse(squares.plus_diagonal(-own, predicted + SIZE_SLACK))
 
     def with_sizes(self, here: Derivatives, precision: Tensor | None) -> Derivatives:
         """Adds ½ gᵀ precision g for the gap g between the sizes, in Gauss and Newton's way."""
         if precision is None:
             return here
-        gap, (*others, block) = here.slope[self.family.biases], here.curvature
-        response = block if self.family.cut else block[:, self.family.biases]
-        pull, slope = squares.times(precision, gap), here.slope.clone()
-        slope[-len(block) :] += squares.times(response, pull)
+        gap, (*others, block) = here.gradient[self.family.biases], here.hessian
+        response = block if self.family.top_k else block[:, self.family.biases]
+        pull, gradient = squares.times(precision, gap), here.gradient.clone()
+        gradient[-len(block) :] += squares.times(response, pull)
         block = block + squares.sandwich(response, precision)
-        return Derivatives(here.value + gap @ pull / 2, slope, [*others, block])
+        return Derivatives(here.value + gap @ pull / 2, gradient, [*others, block])
 
 
-def _newton(family: Family, pieces: list[Piece], mix: Tensor, prior: Prior) -> FittedCalibration:
-    totals = torch.stack([observed(family, piece) for piece in pieces]).sum(0)
-    objective, parameters = _Objective(family, pieces, mix, totals), prior.origin.clone()
-    parameters[0] = _first_scale(pieces)
-    damping = 1 + 30 * torch.finfo(pieces[0].shared[0].dtype).eps
+def _newton(objective: _Objective, prior: Prior) -> FittedCalibration:
+    family, chunks, parameters = objective.family, objective.chunks, prior.origin.clone()
+    parameters[0] = _first_scale(chunks)
+    damping = 1 + 30 * torch.finfo(chunks[0].shared[0].dtype).eps
     # A prior that learns starts to do so once the fit is close.
     plain, waiting, sizes = objective.at(parameters), bool(prior.groups), None
     for _ in range(MOST_STEPS):
         if prior.groups and not waiting:
             sizes = objective.size_precision(plain)
         here = objective.with_sizes(plain, sizes)
-        for block in here.curvature:
+        for block in here.hessian:
             squares.diagonal(block).mul_(damping)
         if sizes is not None:
-            prior = prior.learned(parameters, -here.slope, here.curvature[-1])
-        downhill = prior.precision * (prior.mean - parameters) - here.slope
-        step = _solve_blocks(here.curvature, prior.precision, downhill)
+            prior = prior.learned(parameters, -here.gradient, here.hessian[-1])
+        downhill = prior.precision * (prior.mean - parameters) - here.gradient
+        step = _solve_blocks(here.hessian, prior.precision, downhill)
         gain = float(step @ downhill)
         if gain < (0.1 if prior.groups else objective.tolerance(plain)) and not waiting:
-            parameters = parameters + step
-            break
+            return FittedCalibration(family, parameters + step, prior, here.hessian[-1], True)
         waiting = waiting and gain > family.num_classes
         loss = float(here.value + prior.penalty(parameters)) + ROUNDING
         for length in (0.5**power for power in range(20)):
@@ -135,15 +147,16 @@ def _newton(family: Family, pieces: list[Piece], mix: Tensor, prior: Prior) -> F
             ):
                 break
         else:
-            break  # rounding hides any further gain
+            break
         parameters = trial
-    return FittedCalibration(family, parameters, prior, here.curvature[-1])
+    # If only rounding hides the last of the gain, the fit is as good as the data can tell.
+    return FittedCalibration(family, parameters, prior, here.hessian[-1], gain < 1)
 
 
-def _first_scale(pieces: list[Piece]) -> Tensor:
-    """Softens sharp scores: with those the curvature vanishes, and Newton steps overshoot."""
-    sizes = torch.stack([torch.linalg.vector_norm(piece.shared[0]) for piece in pieces])
-    values = sum(piece.shared[0].numel() for piece in pieces)
+def _first_scale(chunks: list[Chunk]) -> Tensor:
+    """Softens sharp scores: with those the hessian vanishes, and Newton steps overshoot."""
+    sizes = torch.stack([torch.linalg.vector_norm(chunk.shared[0]) for chunk in chunks])
+    values = sum(chunk.shared[0].numel() for chunk in chunks)
     return (CALIBRATED_SIZE * values**0.5 / sizes.norm()).clamp(max=1)
 
 

@@ -21,9 +21,11 @@ def floored(log_probs: Tensor, floor: Tensor, zero: Tensor) -> Tensor:
 class Calibration(nn.Module):
     """log p(x|y) = scale·z + bend·bent(z) + bent(z) @ mixing + bias, up to a constant of the row.
 
-    `scale` is a number or [K], `bias` is [K], and `mixing` is [K, K], or empty when not used.
+    z are the log-probabilities after multiplying the scores by `sharpness`. `scale` is a number or
+    [K], `bias` is [K], and `mixing` is [K, K]. `sharpness` and `mixing` are empty when not used.
     """
 
+    sharpness: Tensor
     scale: Tensor
     bend: Tensor
     mixing: Tensor
@@ -35,6 +37,7 @@ class Calibration(nn.Module):
         super().__init__()
         for name in ("scale", "bend", "mixing", "bias", "floor", "zero"):
             self.register_buffer(name, parts[name])
+        self.register_buffer("sharpness", parts.get("sharpness", self.bias.new_zeros(0)))
 
     @classmethod
     def identity(cls, model_prior: Tensor) -> "Calibration":
@@ -57,6 +60,8 @@ class Calibration(nn.Module):
         """log p(x|y) [n, K] from finite log-probabilities [n, K]."""
         dtype = log_probs.dtype
         scores = floored(log_probs, self.floor.to(dtype), self.zero.to(dtype))
+        if self.sharpness.numel():
+            scores = (scores * self.sharpness.to(dtype)).log_softmax(1).to(dtype)
         shape = bent(scores)
         logs = scores * self.scale.to(dtype) + shape * self.bend.to(dtype) + self.bias.to(dtype)
         return logs + (shape @ self.mixing.to(dtype)).to(dtype) if self.mixing.numel() else logs

@@ -9,11 +9,13 @@ from .family import Family
 from .map import Calibration
 
 # Standard deviations. The classic maps get priors that only keep separable data finite.
-CLASSIC = {"scale": 10.0, "bias": 1e3, "own": 10.0}
-SHRUNK = {"scale": 3.0, "bias": 1.0, "own": 0.3}
+CLASSIC = {"scale": 100.0, "bias": 1e3, "own": 10.0}
+SHRUNK = {"scale": 10.0, "bias": 2.0, "own": 0.3}
 # Where the biases' and the mixing's spreads are expected; each may well be e times more or less.
 TYPICAL_SPREADS = (0.1, 0.3)
 TREND_SPREAD = 0.5
+SETTLED = 0.2
+TAIL = 1.0
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,15 @@ class Prior:
         biases, own = family.biases, slice(family.biases.stop, family.size)
         spreads = SHRUNK if family.kind == "shrunk" else CLASSIC
         origin, spread = model_prior.new_zeros(family.size), model_prior.new_ones(family.size)
-        origin[0], origin[biases] = 1, Calibration.identity(model_prior).bias
+        origin[0] = 1 / family.sharpness if family.kind == "none" else 1
+        origin[biases] = Calibration.identity(model_prior).bias
         spread[0], spread[biases], spread[own] = spreads["scale"], spreads["bias"], spreads["own"]
         if family.kind == "temperature":
             spread[biases] = 1e-6
         if family.kind != "shrunk":
             return cls(origin, spread**-2, origin.new_zeros(family.size, 0), [], origin)
         trends = origin.new_zeros(family.size, 2)
-        trends[biases, 0] = origin[biases]
+        trends[biases, 0] = 6 * origin[biases]
         if applied_weights is not None:
             trends[biases, 1] = (applied_weights * len(model_prior)).clamp(min=1e-3).log()
             origin = origin - trends[:, 1] / 2
@@ -52,43 +55,46 @@ class Prior:
     def penalty(self, parameters: Tensor) -> Tensor:
         return self.precision @ (parameters - self.mean).square() / 2
 
-    def _posterior(self, curvature: Tensor) -> tuple[slice, Tensor, Tensor, Tensor]:
-        """The parameters that `curvature` covers; their covariance given γ; their response to γ;
+    def _posterior(self, hessian: Tensor) -> tuple[slice, Tensor, Tensor, Tensor]:
+        """The parameters that `hessian` covers; their covariance given γ; their response to γ;
         and γ's covariance."""
-        part = slice(len(self.origin) - len(curvature), None)
+        part = slice(len(self.origin) - len(hessian), None)
         precision, trends = self.precision[part], self.trends[part]
-        covariance = squares.inverse(squares.plus_diagonal(curvature, precision))
+        covariance = squares.inverse(squares.plus_diagonal(hessian, precision))
         pulled = precision[:, None] * trends
         response = squares.times(covariance, pulled)
         certainty = squares.plus_diagonal(pulled.mT @ (trends - response), TREND_SPREAD**-2)
         return part, covariance, response, squares.inverse(certainty)
 
-    def covariance(self, curvature: Tensor) -> Tensor:
-        """The Laplace covariance of the last parameters, given the data's `curvature` for them."""
-        _, covariance, response, doubt = self._posterior(curvature)
+    def covariance(self, hessian: Tensor) -> Tensor:
+        """The Laplace covariance of the last parameters, given the data's `hessian` for them."""
+        _, covariance, response, trend_covariance = self._posterior(hessian)
         if covariance.ndim == 1:
-            return covariance + (response @ doubt * response).sum(1)
-        return covariance + response @ doubt @ response.mT
+            return covariance + (response @ trend_covariance * response).sum(1)
+        return covariance + response @ trend_covariance @ response.mT
 
-    def learned(self, parameters: Tensor, uphill: Tensor, curvature: Tensor) -> "Prior":
+    def learned(self, parameters: Tensor, uphill: Tensor, hessian: Tensor) -> "Prior":
         """Raise the Laplace evidence by MacKay's (1992) updates, under a log-normal hyperprior."""
         prior = self
         for _ in range(6):
-            part, covariance, response, doubt = prior._posterior(curvature)
-            data = uphill[part] + squares.times(curvature, (parameters - self.origin)[part])
-            coefficients = doubt @ (data @ response)
+            part, covariance, response, trend_covariance = prior._posterior(hessian)
+            data = uphill[part] + squares.times(hessian, (parameters - self.origin)[part])
+            coefficients = trend_covariance @ (data @ response)
             apart = response - self.trends[part]
             residual = squares.times(covariance, data) + apart @ coefficients
-            variance = squares.diagonal(covariance) + (apart @ doubt * apart).sum(1)
+            variance = squares.diagonal(covariance) + (apart @ trend_covariance * apart).sum(1)
             precision = prior.precision.clone()
             for group, typical in zip(self.groups, TYPICAL_SPREADS, strict=False):
                 inner = slice(group.start - part.start, group.stop - part.start)
                 current = precision[group.start]
-                pull = (current * typical**2).log() / 2
+                pull = ((current * typical**2).log() / 2).clamp(min=-TAIL)
                 seen = current * residual[inner].square().sum() + pull.relu() + 0.5
                 determined = (1 - current * variance[inner]).sum() + (-pull).relu() + 0.5
                 precision[group] = current * determined / seen
+            change = (precision / prior.precision).log().abs().max()
             prior = replace(
                 self, precision=precision, mean=self.origin + self.trends @ coefficients
             )
+            if change < SETTLED:
+                break
         return prior

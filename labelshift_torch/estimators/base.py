@@ -52,6 +52,16 @@ class Evidence:
         """Indices of the classes that have validation rows; only these can be estimated."""
         return self.counts.nonzero()[:, 0]
 
+    @property
+    def effective_counts(self) -> Tensor:
+        """How many independent validation rows each class is worth: [K]."""
+        return self.counts / self.design_effects[0]
+
+    @property
+    def effective_target_rows(self) -> float:
+        """How many independent rows the target is worth."""
+        return self.num_target / self.design_effects[1]
+
     def widen(self, values: Tensor) -> Tensor:
         """Values for the known classes as [K], with zeros for the others."""
         return values.new_zeros(len(self.counts)).index_copy_(0, self.known, values)
@@ -74,6 +84,8 @@ class Noise:
     centre: Tensor
     from_validation: Tensor
     from_target: Tensor
+    at: Tensor | None = None
+    own_part: Tensor | None = None
 
     @property
     def covariance(self) -> Tensor:
@@ -84,9 +96,10 @@ class Noise:
 class Posterior:
     """Beliefs about the known classes [k], after shrinking an estimate by its noise."""
 
-    rows_mix: Tensor  # the mean of the target rows' own mix
-    population: Tensor  # the mean of the mix that they were drawn from
+    rows_mix: Tensor  # the target rows' own mix
+    population: Tensor  # the mix that they were drawn from
     variance: Tensor  # of the latter
+    converged: bool = True
 
 
 @dataclass(frozen=True)
@@ -97,7 +110,7 @@ class Fit:
     converged: bool
     noise: Noise | Callable[[], Noise]  # or how to work it out, if it is asked for
     calibration: Calibration | None = None
-    posterior: Posterior | None = None  # if `prior` is already its mean
+    posterior: Posterior | None = None  # if `prior` is already shrunk
 
 
 @runtime_checkable

@@ -19,7 +19,9 @@ from .shrinkage import posterior_mix
 def _calibrated(evidence: Evidence, kind: str) -> tuple[FittedCalibration, Mixture]:
     source, target = evidence.source, evidence.target
     assert source is not None and target is not None
-    calibration = fit_parameters(source, kind, evidence.source_prior, evidence.applied_weights)
+    calibration = fit_parameters(
+        source, kind, evidence.source_prior, evidence.applied_weights, evidence.design_effects[0]
+    )
     labelled = torch.zeros_like(evidence.counts)
     if evidence.target_counts is not None:
         # If only a sample of the unlabelled rows was kept, labelled rows count for as much less.
@@ -58,7 +60,12 @@ class MLLS:
         equations = PosteriorEquations(evidence, calibration, mixture)
         mix, converged = mixture.maximise(evidence.widen(evidence.known_prior))
         prior = mix[evidence.known]
-        return Fit(prior, converged, partial(equations.noise, prior, False), calibration.map)
+        return Fit(
+            prior,
+            converged and calibration.converged,
+            partial(equations.noise, prior, False),
+            calibration.map,
+        )
 
 
 @dataclass(frozen=True)
@@ -78,13 +85,12 @@ class Auto:
     def fit(self, evidence: Evidence) -> Fit:
         calibration, mixture = _calibrated(evidence, "shrunk")
         equations = PosteriorEquations(evidence, calibration, mixture)
-        prior = _interior_start(evidence, mixture)
-        # The noise depends on the mix, so it is taken again at the first answer.
-        for _ in range(2):
-            noise = equations.noise(prior, lean_on_calibration=True)
-            posterior = posterior_mix(noise, evidence)
-            prior = posterior.rows_mix
-        return Fit(prior, True, noise, calibration.map, posterior)
+        start = _interior_start(evidence, mixture)
+        posterior = posterior_mix(equations.noise(start, lean_on_calibration=True), evidence)
+        # Intervals must hold for each class, also one for which either prior is wrong.
+        noise = partial(equations.noise, start, lean_on_calibration=False)
+        converged = calibration.converged and posterior.converged
+        return Fit(posterior.rows_mix, converged, noise, calibration.map, posterior)
 
 
 def _interior_start(evidence: Evidence, mixture: Mixture) -> Tensor:

@@ -59,16 +59,18 @@ class PosteriorEquations:
         mix = evidence.widen(smoothed(prior, evidence.num_target))
         unlabelled = len(self.target)
         rows = unlabelled + float(self.mixture.counts.sum())
-        shares = mix**2 / self.counts.clamp(min=1), mix / max(unlabelled, 1)
+        sizes, effects = self.counts.clamp(min=1), evidence.design_effects
+        shares = effects[0] * mix**2 / sizes, effects[1] * mix / max(unlabelled, 1)
 
-        predicted, measured = self._predicted(mix, shares), self._measured(mix, shares)
-        weights = (mix / self.counts.clamp(min=1))[self.source.rows.labels]
+        predicted, own_part = self._predicted(mix, shares)
+        weights = (mix / sizes)[self.source.rows.labels]
         misfit = mix * (self.source.column_sums(weights / self.source.marginal(mix)) - 1)
         surprise = (misfit**2 / (squares.diagonal(predicted.validation) + 1e-12))[known].mean()
         trust = (1 - 1 / surprise).clamp(min=0)  # James and Stein's share for the measurement
-        matrix, validation, target = (
-            a.lerp(b, trust) for a, b in zip(predicted, measured, strict=True)
-        )
+        matrix, validation, target = predicted
+        if trust > 0:
+            pairs = zip(predicted, self._measured(mix, shares), strict=True)
+            matrix, validation, target = (a.lerp(b, trust) for a, b in pairs)
 
         share, fitted = unlabelled / rows, torch.zeros_like(validation)
         if lean_on_calibration:
@@ -83,9 +85,10 @@ class PosteriorEquations:
         errors = validation, share**2 * target
         covariances = [squares.sandwich(solver, squares.restricted(e, known)) for e in errors]
         covariances[0] += _unseen(solver)
-        return Noise(mix[known] + squares.times(solver, residual[known]), *covariances)
+        centre = mix[known] + squares.times(solver, residual[known])
+        return Noise(centre, covariances[0], covariances[1], mix[known], own_part[known])
 
-    def _predicted(self, mix: Tensor, shares: tuple[Tensor, Tensor]) -> ClassMeans:
+    def _predicted(self, mix: Tensor, shares: tuple[Tensor, Tensor]) -> tuple[ClassMeans, Tensor]:
         """From all rows of both sides, each counting for a class by its probability of being it."""
         pooled = len(self.target) * mix + self.counts
         sides = [(s, s.marginal(mix), s.marginal(pooled)) for s in (self.source, self.target)]
@@ -100,7 +103,10 @@ class PosteriorEquations:
         sizes = total(lambda s, _, both: s.column_sums(1 / both)).clamp(min=1e-100)
         first = total(lambda s, own, both: s.gram(own.rsqrt() * both.rsqrt()))
         second = [second_moment(share / sizes) for share in shares]
-        return _class_means(squares.scaled(mix, first, 1 / sizes), second, mix, shares)
+        found = _class_means(squares.scaled(mix, first, 1 / sizes), second, mix, shares)
+        third = total(lambda s, own, both: s.cubes(1 / (own**2 * both))) * mix**2 / sizes
+        own = shares[0] * (third - squares.diagonal(found.matrix) ** 2)
+        return found, (own / (squares.diagonal(found.validation) + 1e-300)).clamp(0, 1)
 
     def _measured(self, mix: Tensor, shares: tuple[Tensor, Tensor]) -> ClassMeans:
         source, sizes = self.source, self.counts.clamp(min=1)

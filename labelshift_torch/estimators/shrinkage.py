@@ -1,120 +1,186 @@
-"""Shrink an estimated mix by its own noise, under a prior on shifts that the data chooses.
+"""Shrink an estimated mix by its own noise, under a heavy-tailed prior on how far classes move.
 
-Each hypothesis says that the target's shares are gamma variables around a centre (the source mix or
-the uniform one, with up to two classes set free) that sum to 1, and says how far they spread.
-Expectation propagation (Minka 2001) gives each one's posterior and evidence, for averaging them.
+Each class's share has a beta prior around its source share. One concentration, which the data
+chooses, says how far most classes move, and any class may instead move freely. Expectation
+propagation (Minka 2001) turns the correlated noise into one measurement for each class.
 """
 
-import math
-from collections.abc import Iterator
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from ..core import squares
 from ..core.rows import DENSE_CLASSES
 from ..solvers.simplex import solve_simplex
 from .base import Evidence, Noise, Posterior
-from .propagation import Hypotheses, propagate
+from .quadrature import BetaMixture, Measurement
 
-CONCENTRATIONS = (1e4, 40.0, 10.0, 3.0, 1.0, 0.4, 0.15, 0.05)  # from no shift to sparse mixes
-FREE_CLASSES, SEARCH_CONCENTRATION = 2, 10.0
-FREE_PRECISION = 4.0  # a free share that the data cannot fix stays where it was
-BENEFIT_OF_DOUBT = 1.5  # the evidence is approximate, so a tie must not count against no shift
+# These four were chosen on scripts/benchmark_accuracy.py, where doubling any of the last three
+# moves the error by about 1%. A concentration is 1 / the variance of a class's log odds.
+CONCENTRATIONS = (1e4, 100.0, 30.0, 10.0, 3.0, 1.0, 0.5, 0.1)  # from no shift to sparse mixes
+NO_SHIFT_ODDS = 12.0  # against each other concentration
+OUTLIERS = 0.3  # classes that are expected to move freely, as under the last two concentrations
+FORGETTING = 2.0  # the concentration at which the source mix is half forgotten
+LEVEL = 0.05  # of the test for a clear move, over all classes
+RAMP = 0.3  # standard deviations over which that test's verdict is phased in
+MOST_SWEEPS = 30
+SETTLED = 0.1  # standard deviations of the noise that a share may still move in a sweep
 
 
 def posterior_mix(noise: Noise, evidence: Evidence) -> Posterior:
-    rows, classes = evidence.num_target, len(noise.centre)
+    """The mix of least expected total variation, except that clear moves are not shrunk."""
+    seen, source, rows = noise.centre, evidence.known_prior, evidence.effective_target_rows
+    classes = len(seen)
     if classes == 1:
-        return Posterior(noise.centre, noise.centre, torch.zeros_like(noise.centre))
-    covariance = noise.covariance
-    if classes > DENSE_CLASSES:
+        return Posterior(seen, seen, torch.zeros_like(seen))
+    covariance, concentrations = _covariance(noise, rows), seen.new_tensor(CONCENTRATIONS)
+    log_odds_variance = 1 / concentrations + _source_variance(evidence)[:, None]
+    forgotten = 1 / (1 + (concentrations / FORGETTING) ** 2)
+
+    sites, mix, typical = _start(noise, covariance, source, rows)
+    for sweep in range(MOST_SWEEPS):
+        measured, independent = _cavities(noise, covariance, sites, mix)
+        unmoved = _unmoved_shares(source, mix, typical)[:, None]
+        mean = unmoved * (1 - forgotten) + forgotten / classes
+        prior = BetaMixture(mean, 1 / (mean * (1 - mean) * log_odds_variance), rows)
+        log_evidence, means, variances = prior.moments(measured)
+        weights = _responsibilities(log_evidence, independent)
+        share = torch.linalg.vecdot(weights, means)
+        variance = torch.linalg.vecdot(weights, variances + (means - share[:, None]) ** 2)
+
+        # Near the modes and not the means, or vague priors would drag the other classes along.
+        modes = torch.linalg.vecdot(normalize(weights**3, 1), means)
+        previous, mix = mix, modes / modes.sum()
+        still = (mix - previous) ** 2 <= SETTLED**2 * (squares.diagonal(covariance) + mix / rows)
+        if settled := classes == 2 or (sweep > 0 and bool(still.all())):
+            break
+        step = min(0.7, 3 / (sweep + 1))  # ever shorter, since heavy tails can make sweeps cycle
+        sites = sites.lerp(_sites(measured, share, variance), step)
+        scatter = 1 / concentrations + (measured.variance[:, None] / unmoved + 1 / rows) / unmoved
+        precision = (weights / scatter).sum(1) / source
+        step = 1.0 if sweep < 4 else step
+        typical, mix = typical.lerp(precision, step), previous.lerp(mix, step)
+
+    clear = _clearly_moved(measured, mean[:, 0], 1 / rows + 1 / prior.strength[:, 0])
+    rows_mix, population = _least_error_mixes(prior.quantiles(measured, weights))
+    rows_mix, population = (
+        part.lerp(measured.mean.maximum(part / 2).clamp(max=1), clear)
+        for part in (rows_mix, population)
+    )
+    variance = variance + mix * (1 - mix) / rows
+    return Posterior(rows_mix / rows_mix.sum(), population / population.sum(), variance, settled)
+
+
+def _covariance(noise: Noise, rows: float) -> Tensor:
+    """The noise's covariance, scaled up if no mix at all comes near its centre.
+
+    Otherwise a classifier that says nothing would send all the mass to the least bad class.
+    """
+    seen, covariance = noise.centre, noise.covariance
+    if len(seen) > DENSE_CLASSES:
         covariance = squares.diagonal(covariance)
     # The floor stands for rounding to whole rows, and keeps exact estimates well posed.
     floor = 1e-4 / rows**2 + 1e-12 * squares.diagonal(covariance).max()
     covariance = squares.plus_diagonal((covariance + covariance.t()) / 2, floor)
-    covariance = covariance * _dispersion(noise.centre, covariance)
-    hypotheses = _hypotheses(noise.centre, covariance, evidence)
-    (centre, concentration, _), belief, mean, variance = propagate(
-        hypotheses, noise.centre, covariance, rows
-    )
-    # Given the rows' counts, the population's share is again a gamma variable.
-    rate = concentration / centre + rows
-    population = (concentration + rows * mean) / rate
-    spread = (
-        population * (1 - population).clamp(min=1 / rows) / rate + variance * (rows / rate) ** 2
-    )
-    # No shift, the first hypothesis, keeps the share of its prior probability that the data leaves
-    # it. So a classifier that says nothing gives weights of 1, not the average over all shifts.
-    unrefuted = (belief[0] / hypotheses.log_prior.softmax(0)[0] * BENEFIT_OF_DOUBT).clamp(max=1)
-    rows_mix, average = ((belief @ x).lerp(x[0], unrefuted) for x in (mean, population))
-    spread = belief @ (spread + (population - average) ** 2)
-    return Posterior(rows_mix / rows_mix.sum(), average / average.sum(), spread)
-
-
-def _dispersion(seen: Tensor, covariance: Tensor) -> Tensor | float:
-    """If no mix at all comes near `seen`, the noise must be larger than stated by that much.
-
-    Otherwise a classifier that says nothing would send all the mass to the least bad class.
-    """
     if seen.min() >= 0:
-        return 1.0
+        return covariance
     if covariance.ndim == 1:
-        return (seen.clamp(max=0) ** 2 / covariance).mean().clamp(min=1)
+        return covariance * (seen.clamp(max=0) ** 2 / covariance).mean().clamp(min=1)
     precision = squares.inverse(covariance + covariance.diagonal().mean())
     found = solve_simplex(precision[None], (precision @ seen)[None], torch.ones_like(seen)[None])
     gap = found.weights[0] - seen
-    return (gap @ precision @ gap / (len(seen) - 1)).clamp(min=1)
+    return covariance * (gap @ precision @ gap / (len(seen) - 1)).clamp(min=1)
 
 
-def _hypotheses(seen: Tensor, covariance: Tensor, evidence: Evidence) -> Hypotheses:
-    classes, rows = len(seen), evidence.num_target
-    source, uniform = evidence.known_prior, torch.full_like(seen, 1 / classes)
-    exact = torch.zeros_like(seen)
-    bases = [(source, 1 / evidence.counts[evidence.known] if evidence.prior_is_sampled else exact)]
-    if evidence.prior_is_sampled or not torch.allclose(source, uniform):
-        bases.append((uniform, exact))
-    # With few classes, propagation overrates the evidence of the very sparsest mixes.
-    looseness = 1 / seen.new_tensor(CONCENTRATIONS)[:, None].clamp(min=0.5 / classes)
-    found = []
-    for base, doubt in bases:
-        for count, (centre, free, variance) in enumerate(_freed(base, seen, covariance, rows)):
-            # A free share pays for being chosen, and for being fitted from a flat prior.
-            spread = variance + (centre / rows + centre**2 * (looseness + doubt)) * (1 - centre)
-            fitted = ((2 * math.pi * spread).log().clamp(max=0) * free).sum(1) / 2
-            log_prior = fitted - math.log(math.comb(classes, count)) - count
-            found.append((centre.expand_as(spread), 1 / (looseness + doubt), log_prior))
-    return Hypotheses(*(torch.cat(parts) for parts in zip(*found, strict=True)))
+def _source_variance(evidence: Evidence) -> Tensor:
+    """Of each source share's log odds, if that is known only from the validation labels."""
+    counts = evidence.effective_counts[evidence.known]
+    return (1 / counts + 1 / (counts.sum() - counts)) * evidence.prior_is_sampled
 
 
-def _freed(
-    base: Tensor, seen: Tensor, covariance: Tensor, rows: int
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """`base`, then with one and two classes set free: the centre, which they are, and their noise.
+def _start(
+    noise: Noise, covariance: Tensor, source: Tensor, rows: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sites, a mix, and which classes are typical, with the plainest outliers set free in turn.
 
-    They are chosen and fitted by generalised least squares with the rest held near `base`. Where
-    classes are hard to tell apart, the entries of `seen` itself are mostly noise.
+    Where the noise is correlated, one outlier makes all its look-alikes seem to have moved too.
     """
-    own = base / rows + base**2 / SEARCH_CONCENTRATION
-    precision = squares.inverse(squares.plus_diagonal(covariance, own))
-    centre, free = base, torch.zeros_like(seen, dtype=torch.bool)
-    yield centre, free, torch.zeros_like(seen)
-    for _ in range(min(FREE_CLASSES, len(seen) - 2)):
-        # Each class's gain in fit from a step toward or away from its corner of the simplex.
-        pull, middle = squares.times(precision, seen - centre), squares.times(precision, centre)
-        slope = pull - pull @ centre
-        bend = squares.diagonal(precision) - 2 * middle + middle @ centre
-        step = (slope / bend).maximum(-centre / (1 - centre)).clamp(max=1)
-        gain = (step * (2 * slope - step * bend)).masked_fill(free, -math.inf)
-        free = free.index_fill(0, gain.argmax(), True)
+    mix, typical = source, torch.ones_like(source)
+    precision = 1 / (source**2 / 10 + source / rows)
+    for _ in range(min(len(source) - 2, 3)):
+        measured = _cavities(noise, covariance, torch.stack([mix * precision, precision]), mix)[0]
+        squares_z, k = ((measured.mean - mix) ** 2 / (measured.variance + 1 / precision)).max(0)
+        if squares_z < 9 or not typical[k]:
+            break
+        share = measured.mean[k].clamp(0.5 / rows, 0.99)
+        mix = (mix * (1 - share) / (1 - mix[k])).index_fill(0, k, share)
+        typical[k], precision[k] = 0, 0.02 / measured.variance[k]
+    return torch.stack([mix * precision, precision]), mix, typical
 
-        rest, chosen = base * ~free / (base * ~free).sum(), free.nonzero()[:, 0]
-        steps = torch.nn.functional.one_hot(chosen, len(seen)) - rest
-        weighed = squares.times(precision, steps.mT).mT
-        spread = squares.inverse(squares.plus_diagonal(weighed @ steps.mT, FREE_PRECISION))
-        shares = spread @ (weighed @ (seen - rest) + FREE_PRECISION * base[chosen])
-        shares = shares.clamp(0.5 / rows, 0.99)
-        centre = (rest * (1 - shares.sum()).clamp(min=0.01)).index_copy(0, chosen, shares)
-        centre = centre / centre.sum()
-        variance = (spread.diagonal() - own[chosen]).clamp(min=0)
-        yield centre, free, torch.zeros_like(seen).index_copy(0, chosen, variance)
+
+def _cavities(
+    noise: Noise, covariance: Tensor, sites: Tensor, mix: Tensor
+) -> tuple[Measurement, Tensor | float]:
+    """Each share, less the part of its noise that the other classes reveal; and what part of these
+    measurements is independent. The others may all be scaled, as they are when this class moves.
+    """
+    seen = noise.centre
+    if covariance.ndim == 1:
+        return Measurement.of(noise, seen, covariance), 1.0
+    precision = squares.inverse(covariance + (1 / sites[1]).diag() + 100 * mix.outer(mix))
+    gain, residual = covariance @ precision, seen - sites[0] / sites[1]
+    own = gain.diagonal() / precision.diagonal()
+    mean = seen - gain @ residual + own * (precision @ residual)
+    variance = covariance.diagonal() - (gain * covariance).sum(1) + own * gain.diagonal()
+    scale = precision.diagonal().rsqrt()
+    independent = len(seen) / squares.scaled(scale, precision, scale).square().sum()
+    return Measurement.of(noise, mean, variance.maximum(1e-9 * covariance.diagonal())), independent
+
+
+def _sites(measured: Measurement, mean: Tensor, variance: Tensor) -> Tensor:
+    """The normal priors that give these posterior moments: [precision · mean, precision].
+
+    Heavy tails ask for negative precisions; the bounds keep the sweeps stable.
+    """
+    own = 1 / measured.variance
+    precision = (1 / variance - own).clamp(0.02 * own.minimum(1 / variance), 1e4 * own)
+    return torch.stack([mean * (precision + own) - measured.mean * own, precision])
+
+
+def _unmoved_shares(source: Tensor, mix: Tensor, typical: Tensor) -> Tensor:
+    """Each class's share if its weight were that of the other classes, averaged by `typical`."""
+    terms = torch.stack([typical * mix, typical * source, mix])
+    others = (terms.sum(1, keepdim=True) - terms).maximum(1e-15 * terms)
+    share = source * others[0] / others[1]
+    return (share / (share + others[2])).clamp(1e-12, 1 - 1e-12)
+
+
+def _responsibilities(log_evidence: Tensor, independent: Tensor | float) -> Tensor:
+    """The chance of each class's concentration [k, J], with the common one averaged out."""
+    classes, mass = len(log_evidence), log_evidence.softmax(1) + 1e-150
+    given_common = torch.ones_like(mass[0]).diag() * (1 - OUTLIERS / classes)
+    given_common[:, -2:] += OUTLIERS / classes / 2
+    fits = mass @ given_common.mT
+    belief = (fits.log().sum(0) * independent).softmax(0)
+    belief[0] *= NO_SHIFT_ODDS
+    return (belief / belief.sum() / fits) @ given_common * mass
+
+
+def _clearly_moved(measured: Measurement, unmoved: Tensor, chance: Tensor) -> Tensor:
+    """1 for each class that Bonferroni's test finds to have moved, and 0 well short of that.
+
+    A prior is right on average, but the class that users look for is the exception to it.
+    """
+    variance = measured.variance_at(unmoved[:, None])[:, 0] + unmoved * (1 - unmoved) * chance
+    critical = NormalDist().inv_cdf(1 - LEVEL / 2 / (len(unmoved) - 1))
+    return (((measured.mean - unmoved).abs() / variance.sqrt() - critical) / RAMP + 1).clamp(0, 1)
+
+
+def _least_error_mixes(quantiles: Tensor) -> Tensor:
+    """From [2, k, levels]. The expected absolute error is least with all shares at one level."""
+    totals = quantiles.sum(1)
+    parts = ((1 - totals[:, :-1]) / (totals.diff() + 1e-300)).clamp(0, 1)
+    mixes = quantiles[..., 0] + (quantiles.diff() * parts[:, None]).sum(2)
+    return mixes / mixes.sum(1, keepdim=True)

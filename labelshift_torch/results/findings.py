@@ -64,10 +64,8 @@ class Findings:
     @plain_torch()
     def spread(self) -> tuple[Tensor, Tensor, float]:
         """The `centre`, `variance` and `chance` of `score_interval`."""
-        if self._fit.posterior:
-            return self.posterior.population, self.posterior.variance, 0.0
         variance = squares.diagonal(self._noise.covariance).clamp(min=0)
-        return self._noise.centre, variance, 1 / self.evidence.num_target
+        return self._noise.centre, variance, 1 / self.evidence.effective_target_rows
 
     @cached_property
     @plain_torch()

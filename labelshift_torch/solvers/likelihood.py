@@ -44,6 +44,10 @@ class Likelihood:
         """Σ_i weights[i] L[i, k]: [K]."""
         return self.rows.column_sums(self.table, weights) * self.scale
 
+    def cubes(self, weights: Tensor) -> Tensor:
+        """Σ_i weights[i] L[i, k]³: [K]."""
+        return self.rows.column_sums(self.table**3, weights) * self.scale**3
+
     def gram(self, root_weights: Tensor) -> Tensor:
         """Σ_i root_weights[i]² L[i] L[i]ᵀ; of cut rows, only its diagonal."""
         table = self.table * root_weights[:, None]

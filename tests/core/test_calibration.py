@@ -26,10 +26,11 @@ def biased(rows=1200):
 @pytest.mark.parametrize("kind", ["temperature", "bcts", "vector"])
 def test_classic_maps_reach_scipys_optimum(kind):
     scores, labels = biased()
+    standard = log_softmax(3 * scores.numpy() / np.diff(np.sort(scores)[:, -2:]).mean(), 1)
 
     def posterior(x):
         scale = x[:4] if kind == "vector" else x[0]
-        return log_softmax(scores.numpy() * scale + (kind != "temperature") * x[4:], 1)
+        return log_softmax(standard * scale + (kind != "temperature") * x[4:], 1)
 
     best = minimize(
         lambda x: -posterior(x)[np.arange(len(labels)), labels].mean(), np.ones(8), tol=1e-9
@@ -59,20 +60,20 @@ def test_derivatives_agree_with_autograd(kind, top):
     scores, labels = biased(40)
     rows = Rows.of(scores, top, labels)
     family = Family.of(rows, kind)
-    pieces, mix = family.pieces(rows), torch.tensor([0.1, 0.2, 0.3, 0.4]).double()
+    chunks, mix = family.chunks(rows), torch.tensor([0.1, 0.2, 0.3, 0.4]).double()
     point = 0.2 * torch.randn(family.size, generator=torch.Generator().manual_seed(0)).double()
 
     def value(x):
-        return (family.logs(pieces[0], x) + x[family.biases] + mix.log()).logsumexp(1).sum()
+        return (family.logs(chunks[0], x) + x[family.biases] + mix.log()).logsumexp(1).sum()
 
     found, hessian = (
-        derivatives(family, pieces, point, mix),
+        derivatives(family, chunks, point, mix),
         torch.autograd.functional.hessian(value, point),
     )
     torch.testing.assert_close(found.value, value(point))
-    torch.testing.assert_close(found.slope, torch.autograd.functional.jacobian(value, point))
-    torch.testing.assert_close(found.curvature[0], hessian)
-    response = derivatives(family, pieces, point, mix, only_biases=True).curvature[0]
+    torch.testing.assert_close(found.gradient, torch.autograd.functional.jacobian(value, point))
+    torch.testing.assert_close(found.hessian[0], hessian)
+    response = derivatives(family, chunks, point, mix, only_biases=True).hessian[0]
     torch.testing.assert_close(response, hessian[family.biases])
 
 

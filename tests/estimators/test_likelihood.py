@@ -6,7 +6,7 @@ from scipy.special import softmax
 
 import labelshift_torch as ls
 from labelshift_torch.estimators.base import Evidence, Noise
-from labelshift_torch.estimators.propagation import _tilted
+from labelshift_torch.estimators.quadrature import BetaMixture, Measurement
 from labelshift_torch.estimators.shrinkage import posterior_mix
 
 from ..synthetic import distance, shifted
@@ -86,22 +86,24 @@ def test_auto_beats_mlls_on_a_small_validation_set(mix):
     assert auto < 0.6 * mlls
 
 
-@pytest.mark.parametrize("shape", [0.05, 0.7, 5.0, 300.0])
+@pytest.mark.parametrize("shape", [0.1, 0.7, 5.0, 300.0])
 @pytest.mark.parametrize("mean", [-0.05, 0.01, 0.08, 0.3])
-def test_gamma_times_normal_moments_agree_with_scipy(shape, mean):
+def test_beta_times_normal_moments_agree_with_scipy(shape, mean):
     def moment(power):
-        def density(u):  # in u = x^shape the gamma's pole is gone
+        def density(u):  # in u = x^shape the beta's pole is gone
             x = u ** (1 / min(shape, 1))
-            weight = stats.gamma.pdf(x, shape, scale=0.1 / shape) * x / (u * min(shape, 1))
+            weight = stats.beta.pdf(x, shape, 9 * shape) * x / (u * min(shape, 1))
             return weight * stats.norm.pdf(x, mean, 0.03) * x**power
 
         peaks = np.array([0.01, 0.05, 0.1, 0.2, 0.3]) ** min(shape, 1)
-        return integrate.quad(density, 1e-9, 1, points=peaks, epsabs=0, limit=200)[0]
+        return integrate.quad(density, 1e-9, 0.99, points=peaks, epsabs=0, limit=200)[0]
 
     mass, first, second = map(moment, range(3))
-    found = _tilted(*torch.tensor([[shape], [0.1], [mean], [0.03**2]], dtype=torch.float64))
+    measured = Measurement(*torch.tensor([[mean], [0.03**2], [0.03**2], [0], [0]]).double())
+    prior = BetaMixture(*torch.tensor([[[0.1]], [[10 * shape]]]).double(), 1e12)
+    found = prior.moments(measured).flatten()
     expected = [mass, first / mass, second / mass - (first / mass) ** 2]
-    np.testing.assert_allclose([found[0].exp().item(), *map(float, found[1:])], expected, rtol=0.02)
+    np.testing.assert_allclose([found[0].exp(), *found[1:]], expected, rtol=0.02)
 
 
 @pytest.mark.parametrize(("spread", "kept"), [(1e-4, (0.99, 1.01)), (3.0, (-0.01, 0.01))])
