@@ -22,9 +22,7 @@ ROW_FAULTS = {
     "not_finite": "this row holds NaN or infinity. Drop it, or mend what produced it",
     "not_probabilities": "this row is negative or does not sum to 1, but --inputs is probabilities."
     " Pass --inputs logits for logits or log-probabilities, and save probabilities with more "
-    "decimals",
-    "multi_label": "this row lies between 0 and 1, but does not sum to 1. For multi-label scores, "
-    "estimate each label on its own, with --scores and --label",
+    "decimals. Multi-label scores need an estimate for each label, with --scores and --label",
     "not_logits": "the scores are probabilities, not logits. Pass --inputs probabilities",
 }
 

@@ -101,5 +101,11 @@ class Table(ABC):
             raise self.fault(cause)
         return column
 
+    def several_labels(self, name: str) -> FileError:
+        return self.fault(
+            f"{name!r} holds several values a row. Name a column with each row's one class with "
+            "--label; for multi-label data, estimate each label on its own"
+        )
+
     def fault(self, cause: str) -> FileError:
         return FileError(self.file, cause, self.header_row)

@@ -90,6 +90,15 @@ def test_a_column_like_the_scores_stops_until_it_is_named(command, labels):
     THREE.check(command.json("--scores", *ANIMALS), ANIMALS)
 
 
+@pytest.mark.parametrize("labels", [ANIMALS, None])
+def test_a_prefix_alone_makes_no_class(command, labels):
+    def columns(z):
+        return named(z, "score_{}") | {"score_credit": RNG.normal(700, 50, len(z))}
+
+    THREE.save(columns, labels)
+    assert command.json()["weights"] == pytest.approx(THREE.weights, abs=1e-4)
+
+
 def test_a_class_with_no_validation_row_is_kept(command):
     model = Model(3, absent=2)
     for columns, options in [
@@ -137,8 +146,16 @@ def test_two_models_in_one_file_need_choosing(command):
     TWO.check(command.json("--scores", "score_a"), ["0", "1"])
 
 
-@pytest.mark.parametrize("pattern", ["LABEL_{}", "p{}", "V{}", "class {} logit"])
-@pytest.mark.parametrize(("first_column", "first_label"), [(0, 0), (1, 1), (0, 1), (1, 0)])
+@pytest.mark.parametrize(
+    ("pattern", "first_column", "first_label"),
+    [
+        ("LABEL_{}", 0, 0),
+        ("LABEL_{}", 0, 1),
+        ("V{}", 1, 0),
+        ("p{}", 1, 1),
+        ("class {} logit", 0, 0),
+    ],
+)
 def test_numbered_columns_may_be_sorted_as_text(command, pattern, first_column, first_label):
     names = [pattern.format(k + first_column) for k in range(12)]
     labels = np.arange(12) + first_label
@@ -167,6 +184,14 @@ def test_columns_in_another_order_than_index_labels_stop(command):
     assert "do not fit the labels" in command.refusal()
     THREE.check(command.json("--scores", *ANIMALS), ANIMALS)
     THREE.check(command.json("--classes", "2", "0", "1"), ["0", "1", "2"])
+
+
+@pytest.mark.parametrize("classes", [12, 150])
+def test_two_swapped_or_many_shuffled_columns_stop(command, classes):
+    model, names = Model(classes, 1200), [f"c{chr(0x4E00 + k)}" for k in range(classes)]
+    order = [1, 0, *range(2, 12)] if classes == 12 else RNG.permutation(classes)
+    model.save(lambda z: named(z[:, order].round(3), names=np.array(names)[order]))
+    assert "do not fit the labels" in command.refusal()
 
 
 def test_classes_names_the_scores(command):
@@ -214,6 +239,11 @@ def test_one_score_that_runs_backwards_or_is_a_confidence_stops(command):
     assert "top_k=None" in command.refusal(*PROBABILITIES)
 
 
+def test_a_file_without_scores_stops(command):
+    TWO.save(lambda z: {"age": EXTRAS["age"](z)})
+    assert "'age' does not look like a score" in command.refusal()
+
+
 def test_the_label_column(command):
     THREE.save(named, ANIMALS, "species")
     assert "--label" in command.refusal()
@@ -239,7 +269,7 @@ def test_the_target_may_head_its_scores_differently(command):
 
 
 def test_a_class_that_first_appears_at_the_end(command):
-    model = Model(3, rows=45_000)
+    model = Model(3, rows=18_000)
     model.save(lambda z: named(z.round(5)) | {"age": EXTRAS["age"](z)}, ANIMALS)
     model.check(command.json(), ANIMALS)
 

@@ -17,6 +17,8 @@ import pytest
 from pyarrow import parquet
 from scipy.special import softmax
 
+import labelshift_torch as ls
+
 from .conftest import NAMES
 
 
@@ -63,7 +65,7 @@ def test_formats(command, outputs, ending):
 
 def pipeline(row):
     """What a Hugging Face pipeline gives with top_k=None: every class, the likeliest first."""
-    return [{"label": NAMES[k], "score": row[k]} for k in np.argsort(-row)]
+    return [{"label": NAMES[k], "score": float(row[k])} for k in np.argsort(-row)]
 
 
 VECTORS = {
@@ -72,6 +74,7 @@ VECTORS = {
     "printed array": (str, ["csv"]),
     "record": (lambda row: dict(zip(NAMES, row, strict=True)), ["parquet", "jsonl"]),
     "pipeline": (pipeline, ["parquet", "jsonl"]),
+    "printed pipeline": (lambda row: str(pipeline(row)), ["csv"]),
     "spark": (lambda r: {"type": 1, "size": None, "indices": None, "values": r}, ["parquet"]),
 }
 
@@ -94,6 +97,29 @@ def test_a_pipelines_own_output_as_the_target(command, outputs, dump):
     outputs.validation.to_csv("val.csv", index=False)
     Path("t.json").write_text(dump(list(map(pipeline, softmax(outputs.target_logits, 1)))))
     assert command.json("--inputs", "probabilities", target="t.json")["weights"] == outputs.weights
+
+
+@pytest.mark.parametrize("ending", ["parquet", "jsonl"])
+def test_ranked_scores_need_their_classes_beside_them(command, outputs, ending):
+    order = np.argsort(-outputs.target_logits)
+    scores = np.take_along_axis(outputs.target_logits, order, 1).tolist()
+    table = pd.DataFrame({"labels": np.array(NAMES)[order].tolist(), "scores": scores})
+    SAVERS[ending](table, f"t.{ending}")
+    assert command.json(target=f"t.{ending}")["weights"] == outputs.weights
+    SAVERS[ending](table[["scores"]], f"t.{ending}")
+    assert "sorted in every row" in command.refusal(target=f"t.{ending}")
+
+
+def test_an_archive_of_one_score_and_other_things(command, outputs):
+    scores, labels = outputs.val_logits[:, 1], outputs.labels == 1
+    np.savez("v.npz", logits=scores, labels=labels, classes=["ham", "spam"], settings={"lr": 1})
+    pd.Series(outputs.target_logits[:, 1], name="spam").to_csv("t.csv")
+    expected = ls.estimate(scores, labels.astype(int), outputs.target_logits[:, 1], method="bbse")
+    result = command.json(validation="v.npz", target="t.csv")
+    assert result["classes"] == ["ham", "spam"]
+    assert result["weights"] == pytest.approx(expected.weights.tolist())
+    pd.Series(outputs.target_logits[:, 1], name="ham").to_csv("t.csv")
+    assert "has no scores" in command.refusal(validation="v.npz", target="t.csv")
 
 
 def test_a_short_list_is_named(command, outputs):

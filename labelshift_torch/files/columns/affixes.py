@@ -33,6 +33,11 @@ class ScoreGroup:
         return replace(self, headings=headings, names=names, values=self.values[:, places])
 
     @property
+    def is_bare(self) -> bool:
+        """Whether the headings are the names, with nothing around them."""
+        return self.names == list(map(clean, self.headings))
+
+    @property
     def columns(self) -> list[str]:
         return self.headings if self.vector is None else [self.vector]
 

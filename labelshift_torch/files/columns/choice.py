@@ -9,7 +9,7 @@ from ..spelling import listed
 from ..table import Table
 from . import value_checks as checks
 from .affixes import ScoreGroup, groups_of
-from .one_score import one_score_reading
+from .one_score import one_score_reading, two_main_labels
 from .preview import Sample, is_whole
 from .readings import Basis, Reading, checked, readings_of, with_classes
 from .vocabulary import is_id_name, names_logits, score_likeness
@@ -66,13 +66,14 @@ def candidates(table: Table, sample: Sample, closed: bool) -> list[Reading]:
         r for g in groups_of(sample.columns, table.entries, closed) for r in readings_of(g, sample)
     ]
     if not closed or len(sample.columns) == 1:
+        two = two_main_labels(sample.labels)
         for name, values in sample.columns.items():
             if values.ndim == 1:
-                if named := table.entries.get(name):
+                if len(named := table.entries.get(name, [])) == 2:
                     group = ScoreGroup([name], [name], name, values[:, None], None, True)
                     found.append(with_classes(group, named, sample))
-                elif reading := one_score_reading(name, sample, closed):
-                    found.append(reading)
+                elif two:
+                    found.append(one_score_reading(name, two, sample, closed))
     labels = list(sample.labels)
     best: dict[frozenset[str], Reading] = {}
 
@@ -149,6 +150,8 @@ def _with_given_classes(
     table: Table, sample: Sample, inputs: str, closed: bool, classes: Sequence[str]
 ) -> Reading:
     """The columns are found as if the labels were the classes' positions."""
+    if len(set(classes)) < len(classes):
+        raise ValueError(f"--classes names {max(classes, key=classes.count)!r} twice")
     positions = replace(sample, labels={str(k): 1 for k in range(len(classes))}, codes=None)
     found = [r for r in candidates(table, positions, closed) if len(r.classes) == len(classes)]
     best = favoured(found, positions, inputs)

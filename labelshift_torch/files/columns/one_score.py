@@ -5,20 +5,24 @@ from dataclasses import replace
 import numpy as np
 
 from ..spelling import clean, find_names, folded, listed, whole_number
+from . import value_checks as checks
 from .affixes import BOUNDARY, ScoreGroup
 from .preview import Sample
 from .readings import ORDER_ADVICE, Basis, Reading, is_supported
-from .vocabulary import OPPOSITES, opposites_among, score_likeness
+from .vocabulary import OPPOSITES, names_no_class, opposites_among, score_likeness
 
 MOST_STRAYS = 0.1  # the share of rows with a third label, up to which those are named by row
 LEAST_CONFIDENCES = 30  # rows, all with a score of a half or more
 
 
-def one_score_reading(column: str, sample: Sample, closed: bool) -> Reading | None:
-    counts = sample.labels
+def two_main_labels(counts: dict[str, int]) -> list[str] | None:
+    """The labels that one score could be for, if there are no others to speak of."""
     labels = sorted(counts, key=lambda label: -counts[label])[:2]
-    if sum(counts[label] for label in labels) < (1 - MOST_STRAYS) * sum(counts.values()):
-        return None
+    share = sum(counts[label] for label in labels) / sum(counts.values())
+    return labels if share >= 1 - MOST_STRAYS else None
+
+
+def one_score_reading(column: str, labels: list[str], sample: Sample, closed: bool) -> Reading:
     group = ScoreGroup([column], [column], column, sample.columns[column][:, None], None, closed)
     reading = _named_by_column(group, labels) or _by_convention(group, labels)
     reading = reading or _by_values(group, labels, sample)
@@ -28,6 +32,10 @@ def one_score_reading(column: str, sample: Sample, closed: bool) -> Reading | No
             f"{column!r} is never under 0.5, like the confidence in a predicted class. Save every "
             f"class's score (top_k=None in a pipeline), or pass --scores {column!r} if it is one's"
         )
+        return replace(reading, doubt=doubt)
+    unlike = names_no_class(column) or not checks.could_be_one_score(group.values)
+    if not closed and unlike and not score_likeness(column) and reading.basis is not Basis.NAME:
+        doubt = f"{column!r} does not look like a score; name the score columns with --scores"
         return replace(reading, doubt=doubt)
     return reading
 

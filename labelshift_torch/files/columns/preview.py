@@ -11,7 +11,7 @@ from ..spelling import label_text
 from ..table import Table
 from .vocabulary import is_id_name
 
-SAMPLE_CELLS = 2**22
+SAMPLE_CELLS = 2**20
 MOST_ROWS, LEAST_ROWS = 500, 2  # of each label
 ENOUGH_ROWS = 30  # of each label, to stop before the file's end
 SPARE_LABELS = 1000  # with this many more labels than scores, the column holds no classes

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from .preview import Sample
 from .vocabulary import names_no_class, opposites_among, score_likeness
 
 ORDER_ADVICE = "give each score's class, in order, with --classes"
+MANY_CLASSES = 20
 
 
 class Basis(IntEnum):
@@ -75,7 +76,7 @@ def readings_of(group: ScoreGroup, sample: Sample) -> Iterator[Reading]:
 
 def _by_name(group: ScoreGroup, labels: list[str], numeric: bool) -> Reading | None:
     numbers = [whole_number(name) for name in group.names]
-    if numeric and group.affix:  # LABEL_10 comes after LABEL_2, and logit_max is no class
+    if numeric and not group.is_bare:  # LABEL_10 comes after LABEL_2, and logit_max is no class
         numbered = [place for place, number in enumerate(numbers) if number is not None]
         if group.closed and len(numbered) < len(group):
             return None
@@ -84,10 +85,12 @@ def _by_name(group: ScoreGroup, labels: list[str], numeric: bool) -> Reading | N
     labelled = np.array([place in spelled for place in range(len(group))], bool)
     if len(group) < 2 or not labelled.any():
         return None
-    kept, doubtful = _classes_among(group, labelled)
-    if numeric:
-        doubtful = [p for p in doubtful if numbers[p] is None or 2 * labelled.sum() < len(kept)]
-    plain = numeric or group.names == list(map(clean, group.headings))
+    # Numbered columns belong together, whether or not each number is some row's label.
+    certain = labelled | np.array([numeric and whole_number(n) is not None for n in group.names])
+    kept, doubtful = _classes_among(group, certain)
+    if len(kept) < 2:
+        return None
+    plain = numeric or group.is_bare
     names = [spelled.get(place, group.names[place]) for place in kept]
     return Reading(
         group[kept],
@@ -110,11 +113,11 @@ def _classes_among(group: ScoreGroup, labelled: np.ndarray) -> tuple[list[int], 
         return (labelled | (distribution & (prefixed | ~idle))).nonzero()[0].tolist(), []
     scores = group.values[:, labelled]
     others &= ~checks.mostly_highest(group.values, scores)
-    if not prefixed and not checks.are_fractions(group.values):
-        others &= checks.resembling(group.values, scores)
-    return (labelled | others).nonzero()[0].tolist(), [] if prefixed else others.nonzero()[
-        0
-    ].tolist()
+    alike = checks.resembling(group.values, scores) | checks.are_fractions(group.values)
+    # A score's prefix and a score's values make a class, and just one of the two makes doubt.
+    others &= alike | prefixed
+    doubtful = others & ~(alike & prefixed)
+    return (labelled | others).nonzero()[0].tolist(), doubtful.nonzero()[0].tolist()
 
 
 def _by_position(group: ScoreGroup, sample: Sample, numeric: bool) -> Iterator[Reading]:
@@ -123,7 +126,7 @@ def _by_position(group: ScoreGroup, sample: Sample, numeric: bool) -> Iterator[R
     numbered = None not in numbers
     if numbered:
         order = sorted(range(len(group)), key=lambda place: numbers[place] or 0)
-        if not group.affix and order != list(range(len(group))):
+        if group.is_bare and order != list(range(len(group))):
             return  # bare numbers in an order of their own are names
         group = group[order]
     if not numeric:
@@ -135,14 +138,16 @@ def _by_position(group: ScoreGroup, sample: Sample, numeric: bool) -> Iterator[R
             yield _by_values(group, sample)
         return
     seen = sorted({n for n in map(whole_number, sample.labels) if n is not None})
+    counted = seen[0] in (0, 1) and seen[-1] - seen[0] < len(seen)
+    scores_among = cache(partial(_scores_among, group))
     for first in (0, 1, None):
         least = len(seen) if first is None else min(seen[-1] + 1 - seen[0], len(group))
-        scores, doubt = _scores_among(group, least)
+        scores, doubt = scores_among(least)
         labels = seen if first is None else range(first, first + len(scores))
-        if len(scores) < 2 or len(scores) != len(labels):
+        if len(scores) < 2 or len(scores) != len(labels) or (first is None and counted):
             continue
         names, headings = list(map(str, labels)), list(map(clean, scores.headings))
-        classes = names if numbered and headings == scores.names else headings
+        classes = names if numbered and scores.is_bare else headings
         reading = Reading(scores, classes, names, Basis.POSITION, doubt)
         if first is not None or is_supported(reading, sample):
             yield reading
@@ -166,12 +171,13 @@ def _scores_among(group: ScoreGroup, classes: int) -> tuple[ScoreGroup, str | No
         return group[(distribution & ~(idle & surplus)).nonzero()[0]], None
     if len(group) > classes:
         group = group[[p for p, name in enumerate(group.names) if not names_no_class(name)]]
-    if score_likeness(group.affix) or not len(group):
+    prefixed = score_likeness(group.affix) > 0
+    if prefixed and (len(group) <= classes or all(map(str.isdecimal, group.names))):
         return group, None
     # Probabilities of rare and of common classes do not resemble each other.
     if len(group) > 2 and not checks.are_fractions(group.values):
         group = group[checks.resembling(group.values, group.values).nonzero()[0]]
-    if len(group) <= classes:
+    if prefixed or len(group) <= classes:
         return group, None
     return group, (
         f"the labels count {classes} classes, but {listed(group.headings)} all look like scores; "
@@ -204,6 +210,9 @@ def with_classes(group: ScoreGroup, classes: Sequence[str], sample: Sample) -> R
     """The user's word on each score's class. Labels are those names, or else count them."""
     reading = Reading(group, list(classes), list(classes), Basis.NAME)
     numbers = {whole_number(label) for label in sample.labels}
+    pair = opposites_among(list(sample.labels))
+    if pair and len(classes) == 2 and (reading.places(list(sample.labels)) < 0).all():
+        return replace(reading, labels=pair)
     if any(whole_number(name) is not None for name in classes) or numbers == {None}:
         return reading
     start = int(len(classes) in numbers and 0 not in numbers)
@@ -213,11 +222,15 @@ def with_classes(group: ScoreGroup, classes: Sequence[str], sample: Sample) -> R
 def checked(reading: Reading, sample: Sample, has_rivals: bool) -> Reading:
     """The reading, in doubt if it rests on a convention and the values speak against it."""
     group = reading.group
-    if reading.doubt or reading.basis is Basis.NAME or sample.codes is None:
+    lone_guess = len(group) == len(sample.labels) == 1 and has_rivals
+    if reading.doubt or (reading.basis is Basis.NAME and not lone_guess) or sample.codes is None:
         return reading
     places, columns = reading.places(list(sample.labels)), listed(group.columns)
     separation = checks.Separation(group.values, sample.codes)
-    if separation.contradicts(places):
+    # Among many classes a wrong order shows only as a classifier no better than chance.
+    unnumbered = reading.basis is Basis.POSITION and not group.names[0].isdecimal()
+    blind = unnumbered and len(group) >= MANY_CLASSES and not separation.supports(places)
+    if blind or separation.contradicts(places):
         order = listed(reading.labels[-len(group) :])
         doubt = f"the values in {columns} do not fit the labels {order}; {ORDER_ADVICE}"
         return replace(reading, doubt=doubt)
@@ -228,7 +241,7 @@ def checked(reading: Reading, sample: Sample, has_rivals: bool) -> Reading:
         and checks.Separation(group.values, sample.codes, centred=False).has_bystander(places)
     )
     unproven = has_rivals and not group.closed and score_likeness(group.affix) < 2
-    if unrelated or (unproven and not separation.supports(places)):
+    if lone_guess or unrelated or (unproven and not separation.supports(places)):
         doubt = f"{columns} may not be the scores; name the score columns with --scores"
         return replace(reading, doubt=doubt)
     return reading

@@ -26,6 +26,11 @@ def matching_reading(
     if len(reading.group) != len(source.group):
         widths = f"{len(reading.group)} scores a row, but {validation.file} has {len(source.group)}"
         raise table.fault(f"has {widths}")
+    if not closed and is_nameless(reading) and checks.are_ranked(reading.group.values):
+        raise table.fault(
+            f"{listed(reading.group.columns)} is sorted in every row, like the scores of the top "
+            "classes. Save the scores in one order of classes; if they are, name them with --scores"
+        )
     return reading
 
 
@@ -56,7 +61,8 @@ def _under_same_headings(
             f"has one score a row, and other classes or another order than {validation.file}"
         )
     group = replace(wanted, headings=headings, values=values)
-    unknown = [name for name in plain if name not in headings and validation.find(name) is None]
+    others = sorted(set(plain) - set(headings))
+    unknown = [name for name in others if validation.find(name) is None]
     if extra := [name for name in unknown if closed or _looks_like_class(name, sample, group)]:
         raise table.fault(
             f"has scores for {listed(extra)}, which {validation.file} lacks; "
@@ -87,12 +93,13 @@ def _under_other_headings(
     spellings = [source.classes, source.group.names, [str(k) for k in range(count)]]
     for names in [each for each in spellings if len(each) == count]:
         labelled = replace(sample, labels=dict.fromkeys(names, 1))
+        readings = candidates(table, labelled, closed)
+        how = names is spellings[-1], len(sample.columns) == 1
         found = [
-            reading
-            for reading in candidates(table, labelled, closed)
-            if (reading.places(names) >= 0).all()
-            and _may_match(reading, source, names is spellings[-1])
+            r for r in readings if (r.places(names) >= 0).all() and _may_match(r, source, *how)
         ]
+        if not found and any(r.basis is Basis.NAME and r.labels == names[::-1] for r in readings):
+            break  # the target's one score is the other class's
         found = [r for r in found if r.group.vector == source.group.vector is not None] or found
         best = favoured(found, labelled, inputs)
         if len(best) == 1 and not best[0].doubt:
@@ -116,24 +123,21 @@ def _under_other_headings(
     )
 
 
-def _may_match(reading: Reading, source: Reading, by_position: bool) -> bool:
-    if len(reading.group) == 1 or len(source.group) == 1:
-        scored = reading.labels[1] == ("1" if by_position else source.classes[1])
-        vague = (
-            by_position
-            and score_likeness(reading.group.affix)
-            and score_likeness(source.group.affix)
-        )
-        return (
-            len(reading.group) == len(source.group)
-            and scored
-            and bool(vague or reading.basis is Basis.NAME)
-        )
+def _may_match(reading: Reading, source: Reading, by_position: bool, is_only_column: bool) -> bool:
+    """Two sets of names that differ are never paired off by their order."""
+    if (len(reading.group) == 1) != (len(source.group) == 1):
+        return False
+    if len(source.group) > 1:
+        if by_position:
+            return is_nameless(reading) or (
+                is_nameless(source) and source.basis is not Basis.VALUES
+            )
+        return reading.basis >= Basis.NUMBER and not is_nameless(reading)
     if not by_position:
-        return reading.basis >= Basis.NUMBER and not (
-            is_nameless(reading) and reading.basis is Basis.NUMBER
-        )
-    return is_nameless(reading) or (is_nameless(source) and source.basis is not Basis.VALUES)
+        return reading.basis is Basis.NAME and find_names(reading.labels[1:], source.classes) == [1]
+    # A heading such as "score" or "logits" names no class.
+    ours, theirs = (score_likeness(each.group.headings[0]) for each in (reading, source))
+    return reading.labels[1] == "1" and (ours == 2 or (theirs == 2 and is_only_column))
 
 
 def _names(reading: Reading, source: Reading, places: np.ndarray) -> list[str]:

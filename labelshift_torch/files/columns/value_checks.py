@@ -12,6 +12,7 @@ SURE = 3.5  # standard errors
 SUM_TOLERANCE = 0.02  # of probabilities saved with two decimals
 EXACT_SUM = 1e-4
 MOST_FITTED = 2000  # columns, since the fit takes their number squared
+LEAST_RANKED = 30  # rows
 SPREAD_RATIO = 8  # no real class's logits vary this much more, or less, than the others'
 
 
@@ -33,6 +34,16 @@ def are_probabilities(values: np.ndarray) -> bool:
 
 def are_fractions(values: np.ndarray) -> bool:
     return not ((values < 0) | (values > 1)).any()
+
+
+def are_ranked(values: np.ndarray) -> bool:
+    """Whether every row is sorted. Two columns may be so because one class is rare."""
+    steps = np.diff(finite(values), axis=1)
+    return (
+        values.shape[1] > 2
+        and len(values) >= LEAST_RANKED
+        and bool((steps < 0).any(1).all() and (steps <= 0).all())
+    )
 
 
 def could_be_one_score(values: np.ndarray) -> bool:
@@ -66,7 +77,7 @@ def resembling(values: np.ndarray, scores: np.ndarray) -> np.ndarray:
     level, spread, usual = np.median(values, 0), values.std(0), np.median(scores.std(0))
     alike = (2 * low - high <= level) & (level <= high + (high - low) / 4)
     alike &= (usual / SPREAD_RATIO <= spread) & (spread <= usual * SPREAD_RATIO)
-    return alike & np.array([is_whole(scores) or not is_whole(column) for column in values.T])
+    return alike if is_whole(scores) else alike & (values != values.round()).any(0)
 
 
 def mostly_highest(values: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -97,9 +108,11 @@ class Separation:
 
     def _own(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each label's gap in its own column, with the standard error; -1 marks no column."""
-        places = places[self.labels]
-        known = (places >= 0) & self.varies[places]
-        return self.gaps[known, places[known]], self.errors[known]
+        known = self._known(places)
+        return self.gaps[known, places[self.labels][known]], self.errors[known]
+
+    def _known(self, places: np.ndarray) -> np.ndarray:
+        return (places[self.labels] >= 0) & self.varies[places[self.labels]]
 
     def supports(self, places: np.ndarray) -> bool:
         """Whether labels score higher in their own columns, on the whole."""
@@ -107,9 +120,12 @@ class Separation:
         return bool((gaps / errors).sum() > SURE * np.sqrt(len(gaps)))
 
     def contradicts(self, places: np.ndarray) -> bool:
-        """Whether a label scores lower in its own column, or all clearly belong in others."""
+        """Whether a label scores lower in its own column, or labels clearly belong in others."""
         gaps, errors = self._own(places)
         clear = self.clear_places(len(places))
+        best = self.gaps.max(1)[self._known(places)]
+        if ((best - gaps > 2 * SURE * errors) & (gaps < best / 3)).sum() > 1:
+            return True
         return bool(
             (gaps < -SURE * errors).any() or (clear is not None and (clear != places).any())
         )

@@ -25,15 +25,17 @@ class ArrowTable(Table):
     def __init__(self, file: str) -> None:
         super().__init__(file)
         self.numbers = NumberReader()
-        self._widths: dict[str, int] = {}
+        self._widths: dict[str, int] = {}  # of the columns of lists
+        self._name_lists: dict[str, str] = {}  # the column that names such a column's entries
 
     @abstractmethod
     def _read(self, scores: Sequence[str], only: Sequence[str]) -> Iterator[TableBatch]:
         """The rows as they stand in the file, with nulls for empty cells."""
 
     def batches(self, scores: Sequence[str] = (), only: Sequence[str] = ()) -> Iterator[TableBatch]:
+        needed = [*only, *self._name_lists.values()] if only else []
         with reading(self.file, self.kind):
-            for batch in self._read(scores, only):
+            for batch in self._read(scores, needed):
                 for name in only:  # a part, or a stretch of JSON, may lack a column
                     if name not in batch.columns:
                         batch.columns[name] = pa.nulls(len(batch.rows))
@@ -49,7 +51,7 @@ class ArrowTable(Table):
             if name not in batch.columns:
                 continue
             column = plain_numbers(_decoded(batch.columns[name]))
-            if (lists := vectors.as_lists(column)) is not None:
+            if (lists := self._lists(batch, name, column)) is not None:
                 values = self._loose_lists(name, lists)
             elif fields := vectors.record_fields(column):
                 entries = self.entries.setdefault(name, list(fields))
@@ -61,6 +63,18 @@ class ArrowTable(Table):
             if values is not None:
                 found[name] = values
         return found
+
+    def _lists(self, batch: TableBatch, name: str, column: pa.Array) -> pa.Array | None:
+        lists = vectors.as_lists(column)
+        for key in vectors.NAME_LISTS if lists is not None else ():
+            if key in batch.columns and (pairs := vectors.paired(batch.columns[key], lists)):
+                self._name_lists[name] = key
+                return pairs
+        if name in self._name_lists:
+            raise self.fault(
+                f"{self._name_lists[name]!r} and {name!r} differ in length in some row"
+            )
+        return lists
 
     def _loose_lists(self, name: str, lists: pa.Array) -> np.ndarray | None:
         if name not in self._widths:
@@ -95,7 +109,7 @@ class ArrowTable(Table):
             raise batch.fault(f"the score for {names[error.column]!r} {error}", error.row) from None
 
     def _list_scores(self, batch: TableBatch, name: str, column: pa.Array) -> np.ndarray:
-        lists, width = vectors.as_lists(column), self._widths[name]
+        lists, width = self._lists(batch, name, column), self._widths[name]
         if lists is None:
             raise batch.fault(f"{name!r} holds no list of scores", 0)
         try:
@@ -110,7 +124,7 @@ class ArrowTable(Table):
     def coded(self, batch: TableBatch, name: str) -> tuple[list[Any], np.ndarray]:
         column = _decoded(batch.columns.get(name, pa.nulls(len(batch.rows))))
         if pa.types.is_nested(column.type):
-            raise self.fault(f"{name!r} must hold one label a row, but holds {column.type}")
+            raise self.several_labels(name)
         if pa.types.is_null(column.type):
             return [None], np.zeros(len(column), np.intp)
         coded = pc.dictionary_encode(column, null_encoding="encode")

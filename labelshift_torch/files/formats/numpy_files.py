@@ -31,14 +31,14 @@ class ArrayTable(Table):
         arrays = {"scores": StoredArray(source.path, source.name)}
         if archive:
             with reading(self.file, "NumPy archive"), zipfile.ZipFile(source.path) as file:
-                members = file.namelist()
-            if not members or not all(member.endswith(".npy") for member in members):
-                raise self.fault("was not saved by numpy.savez")
+                members = [name for name in file.namelist() if name.endswith(".npy")]
             arrays = {m[:-4]: StoredArray(source.path, source.name, m) for m in members}
+            needed = (CLASSES, *SCORE_KEYS, *ROW_KEYS)
+            arrays = {k: a for k, a in arrays.items() if k in needed or not a.is_pickled()}
         classes = arrays.pop(CLASSES, None)
         shapes = {key: array.shape() for key, array in arrays.items()}
         if not shapes:
-            raise self.fault("needs an array named 'logits'")
+            raise self.fault("needs an array of numbers named 'logits', saved by numpy.savez")
         main = max(shapes, key=lambda key: (key in SCORE_KEYS, math.prod(shapes[key])))
         shape = shapes[main]
         if len(shape) not in (1, 2) or 0 in shape:
@@ -94,7 +94,7 @@ class ArrayTable(Table):
     def coded(self, batch: TableBatch, name: str) -> tuple[list[Any], np.ndarray]:
         column = batch.columns[name]
         if column.size != len(column):
-            raise self.fault(f"{name!r} must hold one label a row, but holds {column[0].size}")
+            raise self.several_labels(name)
         column = column.ravel()
         if column.dtype.kind in "iu" and column.min() >= 0 and column.max() < SMALL_LABEL:
             column = column.astype(np.intp, copy=False)
@@ -123,16 +123,21 @@ class StoredArray:
             shape, by_column, dtype = (
                 npy.read_array_header_1_0 if first else npy.read_array_header_2_0
             )(data)
+            yield data, shape, by_column and len(shape) > 1, dtype
+
+    def is_pickled(self) -> bool:
+        with self._open() as (_, _, _, dtype):
+            return dtype.hasobject
+
+    def shape(self) -> tuple[int, ...]:
+        """Asked before any reading, so this is where pickles are refused."""
+        with self._open() as (_, shape, _, dtype):
             if dtype.hasobject:
                 cause = (
                     f"{self.member or 'it'} holds pickled objects, which are not loaded; "
                     "save it with .astype(str) or .astype(float)"
                 )
                 raise FileError(self.file, cause)
-            yield data, shape, by_column and len(shape) > 1, dtype
-
-    def shape(self) -> tuple[int, ...]:
-        with self._open() as (_, shape, _, _):
             return shape
 
     def pieces(self, step: int) -> Iterator[np.ndarray]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 from pyarrow import parquet
 
 from ..table import BATCH_CELLS, TableBatch, reading
@@ -35,12 +36,19 @@ class ParquetTable(ArrowTable):
             columns = [name for name in self.names if name in needed] or None
             for batch in file.iter_batches(_batch_rows(file.metadata), columns=columns):
                 rows = np.arange(start, start + len(batch))
-                yield TableBatch(
-                    dict(zip(batch.schema.names, batch.columns, strict=True)), rows, self.file
+                arrays = dict(
+                    zip(batch.schema.names, map(_without_views, batch.columns), strict=True)
                 )
+                yield TableBatch(arrays, rows, self.file)
                 start += len(batch)
             if start != file.metadata.num_rows:
                 raise ValueError(f"it holds {start} of its {file.metadata.num_rows} rows")
+
+
+def _without_views(column: pa.Array) -> pa.Array:
+    """Polars writes text as views, which few of Arrow's functions take."""
+    is_view = pa.types.is_string_view(column.type)
+    return column.cast(pa.large_string()) if is_view else column
 
 
 def _batch_rows(metadata: parquet.FileMetaData) -> int:

@@ -92,7 +92,8 @@ def header_among(
     usual = np.median([filled(cells) for _, cells in rows[len(rows) // 2 :]])
     header, names = None, set(map(folded, labels))
     for place, cells in rows:
-        full = filled(cells) >= max(min(usual, 2), usual - 1)  # a title is not
+        index = len(cells) == 2 and not cells[0]  # pandas leaves its index unnamed
+        full = filled(cells) + index >= max(min(usual, 2), usual - 1)  # a title is not
         texts = pa.array(cells, pa.string())
         numeric = NumberReader.numbers_among(texts).is_valid()
         numerals = texts.filter(pc.or_(numeric, pc.match_substring_regex(texts, PRINTED_LIST)))

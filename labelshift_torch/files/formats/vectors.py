@@ -4,6 +4,8 @@ They are lists, lists printed as text, records of numbers, Spark's vectors, and 
 (name, score) pairs such as Hugging Face's pipelines give.
 """
 
+import ast
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +15,9 @@ from .numbers import NotANumber, is_number, is_text
 SPARK_VECTOR = ["type", "size", "indices", "values"]
 # "[0.1, 0.9]" from Python, and "[0.1 0.9]" from NumPy
 PRINTED_LIST = r"(?i)^\s*\[([\s,]*([+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|-?inf|nan))+[\s,]*\]\s*$"
+PRINTED_PAIRS = r"""^\[\{['"]label['"]: .*['"]score['"]: """
+# Zero-shot pipelines and TensorFlow Serving list each row's classes beside its scores.
+NAME_LISTS = ("labels", "classes")
 
 
 def as_lists(column: pa.Array) -> pa.Array | None:
@@ -20,6 +25,8 @@ def as_lists(column: pa.Array) -> pa.Array | None:
     kind = column.type
     if is_text(column):
         first = column.drop_null()[:8]
+        if pc.match_substring_regex(first, PRINTED_PAIRS).true_count:
+            return pa.array(map(_printed_pairs, column.to_pylist()))
         if not pc.match_substring_regex(first, PRINTED_LIST).true_count:
             return None
         inner = pc.utf8_trim(pc.replace_substring(column, ",", " "), "[] \r\n\t")
@@ -32,6 +39,31 @@ def as_lists(column: pa.Array) -> pa.Array | None:
         return None
     items = column[:0].flatten()
     return column if is_number(items) or _pair(items) else None
+
+
+def _printed_pairs(text: str | None) -> list[dict[str, str | float]] | None:
+    try:
+        pairs = ast.literal_eval(text or "")
+        return [{"label": str(pair["label"]), "score": float(pair["score"])} for pair in pairs]
+    except (ValueError, SyntaxError, TypeError, KeyError):
+        return None  # named later, as a row without its scores
+
+
+def is_list(kind: pa.DataType) -> bool:
+    tests = pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list
+    return any(test(kind) for test in tests)
+
+
+def paired(names: pa.Array, scores: pa.Array) -> pa.Array | None:
+    """Lists of (name, score) pairs, if the two columns' lists are equally long in every row."""
+    if not (is_list(names.type) and is_text(names.flatten()) and is_number(scores.flatten())):
+        return None
+    lengths = _lengths(scores)
+    if not np.array_equal(_lengths(names), lengths):
+        return None
+    fields = [names.flatten(), scores.flatten().cast(pa.float64())]
+    pairs = pa.StructArray.from_arrays(fields, ["label", "score"])
+    return pa.ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), pairs)
 
 
 def record_fields(column: pa.Array) -> dict[str, pa.Array]:

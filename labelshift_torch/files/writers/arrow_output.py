@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
 from ..formats.numbers import is_number, is_text
+from ..formats.vectors import is_list
 from ..table import Table
 from . import Predictions, free_names
 
@@ -109,14 +110,9 @@ def _read_piece(spool: Any, schema: pa.Schema) -> Predictions:
 
 
 def _lengths(column: pa.ChunkedArray) -> set[int | None]:
-    if _is_list(column.type):
+    if is_list(column.type):
         return set(pc.list_value_length(column).unique().to_pylist())
     return {None} if column.null_count and not pa.types.is_floating(column.type) else set()
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    tests = pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list
-    return any(test(kind) for test in tests)
 
 
 def _as_arrow(column: Any) -> pa.Array:
@@ -133,7 +129,7 @@ def _as_numpy(column: pa.Array, lengths: set[int | None]) -> np.ndarray:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     kind = column.type
-    if _is_list(kind) and len(lengths) == 1 and None not in lengths:
+    if is_list(kind) and len(lengths) == 1 and None not in lengths:
         items = column.flatten()
         if is_number(items) and not items.null_count:
             return _as_numpy(items, set()).reshape(len(column), *lengths)
