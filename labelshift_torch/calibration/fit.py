@@ -1,6 +1,6 @@
 """Fit a calibration to labelled rows, by Newton's method."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from .prior import Prior
 
 KINDS = ("none", "temperature", "bcts", "vector", "shrunk")
 MOST_STEPS = 60
+BLIND_ROWS = 2.0  # of label smoothing; Platt's rule gives about as many to two classes
+MARGIN = 1.0  # nats that a richer map must gain beyond its parameters; see benchmark_few_rows.py
+FEW_ROWS = 50  # a class; with more, class parameters that are not needed cost nothing
 ROUNDING = 2e-3  # of a float32 log-likelihood
 SIZE_SLACK = 0.3  # the variance, in rows², that a class's predicted size is always allowed
 CALIBRATED_SIZE = 9.0  # a calibrated model's log-probabilities are seldom larger, in the mean
@@ -45,9 +48,36 @@ class FittedCalibration:
 
 
 def fit_rows(
-    rows: Rows, kind: str, train_prior: Tensor | None, applied_weights: Tensor | None = None
+    rows: Rows,
+    kind: str,
+    train_prior: Tensor | None,
+    applied_weights: Tensor | None = None,
+    design_effect: float = 1.0,
 ) -> Calibration:
-    return fit_parameters(rows, kind, train_prior, applied_weights).map
+    """A map to predict with, which on few rows must not do worse than the scores as they are.
+
+    Labels are smoothed as by Platt (1999), so that a few separable rows do not make it
+    overconfident. The fit is then averaged, by Akaike's weights, with the scores as they are and
+    with a fit of their scale alone.
+    """
+    plain, prior = _problem(rows, kind, train_prior, applied_weights, design_effect)
+    family, shared = plain.family, plain.family.num_shared
+    if kind == "none":
+        return family.calibration(prior.as_given[0])
+    blind = plain.at(torch.zeros_like(prior.origin)).gradient  # toward labels drawn blindly
+    smoothing = BLIND_ROWS / (BLIND_ROWS + len(rows) / design_effect)
+    smoothed = replace(plain, totals=plain.totals + smoothing * blind)
+    fitted = _newton(smoothed, prior)
+    freedom = fitted.prior.degrees_of_freedom(fitted.hessian)
+    candidates = [(fitted.parameters, float(freedom) + 2 * MARGIN)]
+    for as_given in prior.as_given:
+        candidates.append((as_given, 0))
+        if len(rows) / design_effect < FEW_ROWS * family.num_classes:
+            candidates.append(
+                (_newton(smoothed, prior.pinned(as_given, shared)).parameters, shared + MARGIN)
+            )
+    losses = torch.stack([plain.at(parameters).value + cost for parameters, cost in candidates])
+    return family.calibration(losses.neg().softmax(0) @ torch.stack([c[0] for c in candidates]))
 
 
 def fit_parameters(
@@ -58,15 +88,28 @@ def fit_parameters(
     design_effect: float = 1.0,
 ) -> FittedCalibration:
     """max Σ_i log p(label_i | row i) + log prior, with p(k | row) ∝ (rows of class k) L[row, k]."""
+    objective, prior = _problem(rows, kind, train_prior, applied_weights, design_effect)
+    if kind == "none":
+        return FittedCalibration(
+            objective.family, prior.as_given[0], prior, 0 * objective.mix, True
+        )
+    return _newton(objective, prior)
+
+
+def _problem(
+    rows: Rows,
+    kind: str,
+    train_prior: Tensor | None,
+    applied_weights: Tensor | None,
+    design_effect: float,
+) -> tuple["_Objective", Prior]:
     check_choice(kind, "calibration", KINDS)
     family, counts = Family.of(rows, kind), rows.label_counts()
     mix = counts / len(rows)
     prior = Prior.of(family, mix if train_prior is None else train_prior, applied_weights)
-    if kind == "none":
-        return FittedCalibration(family, prior.origin, prior, torch.zeros_like(counts), True)
     chunks = family.chunks(rows)
     totals = torch.stack([observed(family, chunk) for chunk in chunks]).sum(0)
-    return _newton(_Objective(family, chunks, mix, totals / design_effect, design_effect), prior)
+    return _Objective(family, chunks, mix, totals / design_effect, design_effect), prior
 
 
 @dataclass(frozen=True)

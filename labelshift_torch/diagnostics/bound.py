@@ -18,7 +18,7 @@ def weight_error_bound(
     weights: Tensor,
     source_prior: Tensor,
     counts: Tensor,
-    num_target: int,
+    num_target: float,
     smallest_singular_value: float,
     residual: float,
     risk: float,

@@ -26,10 +26,13 @@ EM_STEPS = 10
 UNLUCKY_ROWS = 5  # a class can miss validation by chance with a share of up to this many rows
 
 
-def mixture_test(source: Rows, target: Rows, seed: int) -> tuple[float, float, float]:
+def mixture_test(
+    source: Rows, target: Rows, seed: int, design_effects: tuple[float, float] = (1.0, 1.0)
+) -> tuple[float, float, float]:
     """The p-value, the statistic over its mean under the hypothesis, and the distance."""
     assert source.labels is not None
     labels, groups, unevenness = source.labels, None, 0.0
+    source_effect, target_effect = design_effects
     if source.num_classes > MOST_GROUPS:
         guide, target = halves(target, seed)
         groups, unevenness = _groups(source, guide)
@@ -40,13 +43,19 @@ def mixture_test(source: Rows, target: Rows, seed: int) -> tuple[float, float, f
     if groups is not None:
         probs = class_sums(rows, probs, groups, probs.new_ones(len(groups)), int(groups.max()) + 1)
     absent = source.label_counts() == 0 if groups is None else ~torch.isin(groups, labels)
-    chance_share = UNLUCKY_ROWS * int(absent.sum()) / n
-    distinct = distinct_target_rows(rows, n)
-    return _test(probs.double(), extra, labels, distinct, unevenness, chance_share)
+    chance_share = UNLUCKY_ROWS * int(absent.sum()) * source_effect / n
+    distinct = min(distinct_target_rows(rows, n), len(target) / target_effect)
+    return _test(probs.double(), extra, labels, source_effect, distinct, unevenness, chance_share)
 
 
 def _test(
-    f: Tensor, g: Tensor, labels: Tensor, distinct: float, unevenness: float, chance_share: float
+    f: Tensor,
+    g: Tensor,
+    labels: Tensor,
+    source_effect: float,
+    distinct: float,
+    unevenness: float,
+    chance_share: float,
 ) -> tuple[float, float, float]:
     """`f` and `g` hold the labelled source rows first, then the target rows."""
     n = len(labels)
@@ -66,6 +75,7 @@ def _test(
     target_mean = both[n:].mean(0)
     centred, fitted = both[n:] - target_mean, mix @ means
     gap, means = target_mean - fitted, means - fitted
+    leverage = leverage * source_effect
     weights = leverage * (mix**2 / counts).sum() + 1 / len(centred) / distinct
     doubt = (mix + 1 / classes) ** 2  # a wide prior on the mix, for classes that look alike
     residual, remix = _regress(means, doubt, (centred.mT * weights) @ centred)
@@ -76,7 +86,9 @@ def _test(
     weights = leverage * (mix**2 / counts).sum() + (1 / distinct + unevenness) / len(centred)
     in_target, own = _covariance(target_r, weights, (distinct - 1) / len(centred))
     in_source, lent = _source_covariance(source_r, labels, counts, mix)
-    lent = min(lent, max(own, 3 * g.shape[1]))  # only the target shows its own rare, far rows
+    lent = min(
+        lent / source_effect, max(own, 3 * g.shape[1])
+    )  # only the target shows its own rare, far rows
     freedom = own + lent
     covariance = weights.sum() * in_target.lerp(in_source, lent / max(freedom, 1))
     covariance += (mean_r.mT * doubt) @ mean_r

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..core.numerics import plain_torch
 from ..core.randomness import drawn
 from ..core.rows import Rows
+from ..estimators.base import thinned
 from .goodness_of_fit import mixture_test
 from .samples import at_most
 from .two_sample import two_sample_test
@@ -42,29 +43,41 @@ class ShiftTest:
 
 @plain_torch()
 def detect_shift_in_rows(
-    source: Rows, target: Rows, seed: int = 0, source_prior: Tensor | None = None
+    source: Rows,
+    target: Rows,
+    seed: int = 0,
+    source_prior: Tensor | None = None,
+    design_effects: tuple[float, float] = (1.0, 1.0),
 ) -> ShiftTest:
     """`detect_shift` on checked log-probabilities; `source` has labels."""
     if source_prior is not None:
-        source = _thinned_to(source, source_prior, seed)
-    return _run(two_sample_test, source, target, seed)
+        whole, source = len(source), _thinned_to(source, source_prior, seed)
+        design_effects = thinned(design_effects[0], len(source) / whole), design_effects[1]
+    return _run(two_sample_test, source, target, seed, design_effects)
 
 
 @plain_torch()
-def check_label_shift_in_rows(source: Rows, target: Rows, seed: int = 0) -> ShiftTest:
+def check_label_shift_in_rows(
+    source: Rows, target: Rows, seed: int = 0, design_effects: tuple[float, float] = (1.0, 1.0)
+) -> ShiftTest:
     """`check_label_shift` on checked log-probabilities; `source` has labels."""
-    return _run(mixture_test, source, target, seed)
+    return _run(mixture_test, source, target, seed, design_effects)
 
 
 def _run(
-    test: Callable[[Rows, Rows, int], tuple[float, float, float]],
+    test: Callable[[Rows, Rows, int, tuple[float, float]], tuple[float, float, float]],
     source: Rows,
     target: Rows,
     seed: int,
+    design_effects: tuple[float, float],
 ) -> ShiftTest:
     limit = min(MOST_ROWS, MOST_VALUES // min(100, source.num_classes))
+    effects = (
+        thinned(design_effects[0], min(1, limit / len(source))),
+        thinned(design_effects[1], min(1, limit / len(target))),
+    )
     source, target = at_most(source, limit, seed), at_most(target, limit, seed + 1)
-    return ShiftTest(*test(source, target, seed + 2), len(source), len(target))
+    return ShiftTest(*test(source, target, seed + 2, effects), len(source), len(target))
 
 
 def _thinned_to(source: Rows, prior: Tensor, seed: int) -> Rows:

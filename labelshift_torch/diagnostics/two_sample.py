@@ -11,7 +11,9 @@ SKETCH_WIDTH = 128
 TIE = 1 - 1e-4  # equal statistics must stay equal after the FFT's rounding
 
 
-def two_sample_test(source: Rows, target: Rows, seed: int) -> tuple[float, float, float]:
+def two_sample_test(
+    source: Rows, target: Rows, seed: int, design_effects: tuple[float, float] = (1.0, 1.0)
+) -> tuple[float, float, float]:
     """The p-value, the largest statistic over its mean under the hypothesis, and the distance."""
     suspected = None
     if source.num_classes > SKETCH_WIDTH:
@@ -34,12 +36,15 @@ def two_sample_test(source: Rows, target: Rows, seed: int) -> tuple[float, float
         ]
     ).double()
     statistics = statistics.clamp(min=1e-6 * min(n, m))  # below this lies only rounding
-    statistics[:, 0] *= (1 / n + 1 / m) / (1 / n + 1 / features.distinct_target_rows(rows, n))
+    # Permutations take rows as independent, so the true split is scaled to what they are worth.
+    distinct = min(features.distinct_target_rows(rows, n), m / design_effects[1])
+    inflation = (design_effects[0] / n + 1 / distinct) / (1 / n + 1 / m)
+    statistics[:, 0] /= inflation
     as_large = n + m - torch.searchsorted(statistics.sort().values, statistics * TIE)
     rarity = as_large.double().reciprocal().sum(0)
     p_value = (rarity >= rarity[0] * (1 - 1e-12)).double().mean()
     found, typical = statistics[:, 0], statistics.mean(1)
-    distance = (found - typical).max().clamp(min=0).sqrt() * (1 / n + 1 / m)
+    distance = (found - typical).max().clamp(min=0).mul(inflation).sqrt() * (1 / n + 1 / m)
     return float(p_value), float((found / typical).max()), float(distance)
 
 

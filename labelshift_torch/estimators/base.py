@@ -17,6 +17,11 @@ COVARIANCE_CLASSES = 2_000  # past this, noise is taken as independent between c
 KeptRows: TypeAlias = tuple[Rows | None, Rows | None]  # source, target
 
 
+def thinned(design_effect: float, fraction: float) -> float:
+    """The design effect of a random `fraction` of the rows, which has fewer of each example."""
+    return 1 + (design_effect - 1) * fraction
+
+
 @dataclass(frozen=True)
 class Evidence:
     """Checked data of one estimate. All but the rows are float64 on one device."""
@@ -61,6 +66,16 @@ class Evidence:
     def effective_target_rows(self) -> float:
         """How many independent rows the target is worth."""
         return self.num_target / self.design_effects[1]
+
+    @property
+    def kept_design_effects(self) -> tuple[float, float]:
+        """Those of `source` and `target`, which may be samples of the rows."""
+        totals = float(self.counts.sum()), self.num_target
+        source, target = (
+            thinned(effect, len(rows or ()) / max(total, 1))
+            for effect, rows, total in zip(self.design_effects, self._rows, totals, strict=True)
+        )
+        return source, target
 
     def widen(self, values: Tensor) -> Tensor:
         """Values for the known classes as [K], with zeros for the others."""

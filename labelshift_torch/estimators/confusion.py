@@ -88,7 +88,8 @@ class RLLS:
 
     def fit(self, evidence: Evidence) -> Fit:
         moments = Moments.of(evidence, evidence.soft)
-        tail = 2 * math.log(2 * len(evidence.counts) / self.delta) / float(evidence.counts.sum())
+        rows = float(evidence.effective_counts.sum())
+        tail = 2 * math.log(2 * len(evidence.counts) / self.delta) / rows
         penalty = self.alpha * (tail + 3 * math.sqrt(tail))
         weights, converged = _minimise_norms(moments.joint, moments.target_mean, penalty)
         return _as_fit(moments, weights + 1e-100, converged)

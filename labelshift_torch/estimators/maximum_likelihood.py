@@ -20,7 +20,11 @@ def _calibrated(evidence: Evidence, kind: str) -> tuple[FittedCalibration, Mixtu
     source, target = evidence.source, evidence.target
     assert source is not None and target is not None
     calibration = fit_parameters(
-        source, kind, evidence.source_prior, evidence.applied_weights, evidence.design_effects[0]
+        source,
+        kind,
+        evidence.source_prior,
+        evidence.applied_weights,
+        evidence.kept_design_effects[0],
     )
     labelled = torch.zeros_like(evidence.counts)
     if evidence.target_counts is not None:
@@ -64,7 +68,6 @@ class MLLS:
             prior,
             converged and calibration.converged,
             partial(equations.noise, prior, False),
-            calibration.map,
         )
 
 
@@ -90,7 +93,7 @@ class Auto:
         # Intervals must hold for each class, also one for which either prior is wrong.
         noise = partial(equations.noise, start, lean_on_calibration=False)
         converged = calibration.converged and posterior.converged
-        return Fit(posterior.rows_mix, converged, noise, calibration.map, posterior)
+        return Fit(posterior.rows_mix, converged, noise, posterior=posterior)
 
 
 def _interior_start(evidence: Evidence, mixture: Mixture) -> Tensor:

@@ -55,8 +55,9 @@ def smoothed(mix: Tensor, rows: float) -> Tensor:
 
 def noise_shares(evidence: Evidence, prior: Tensor) -> Tensor:
     """How much of each class's covariance the validation and target means carry: [2, k]."""
-    mix = smoothed(prior, evidence.num_target)
-    return torch.stack([mix**2 / evidence.counts[evidence.known], mix / evidence.num_target])
+    rows, counts = evidence.effective_target_rows, evidence.effective_counts[evidence.known]
+    mix = smoothed(prior, rows)
+    return torch.stack([mix**2 / counts, mix / rows])
 
 
 def linear_noise(class_means: Tensor, target_mean: Tensor, errors: Tensor, prior: Tensor) -> Noise:

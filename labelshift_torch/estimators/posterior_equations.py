@@ -56,10 +56,10 @@ class PosteriorEquations:
         Without `lean_on_calibration`, M q is the measured one, so it holds for any calibration.
         """
         evidence, known = self.evidence, self.evidence.known
-        mix = evidence.widen(smoothed(prior, evidence.num_target))
+        mix = evidence.widen(smoothed(prior, evidence.effective_target_rows))
         unlabelled = len(self.target)
         rows = unlabelled + float(self.mixture.counts.sum())
-        sizes, effects = self.counts.clamp(min=1), evidence.design_effects
+        sizes, effects = self.counts.clamp(min=1), evidence.kept_design_effects
         shares = effects[0] * mix**2 / sizes, effects[1] * mix / max(unlabelled, 1)
 
         predicted, own_part = self._predicted(mix, shares)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from ..calibration.training_mix import unevenness
 from ..core import squares
 from ..core.rows import DENSE_CLASSES
 from ..solvers.simplex import solve_simplex
@@ -63,10 +64,13 @@ def posterior_mix(noise: Noise, evidence: Evidence) -> Posterior:
         step = 1.0 if sweep < 4 else step
         typical, mix = typical.lerp(precision, step), previous.lerp(mix, step)
 
-    clear = _clearly_moved(measured, mean[:, 0], 1 / rows + 1 / prior.strength[:, 0])
+    alone = Measurement.of(noise, seen, squares.diagonal(covariance))
+    chance = 1 / rows + 1 / prior.strength[:, 0]
+    clear = _clearly_moved(alone, mean[:, 0], chance, float(evidence.effective_counts.sum()))
     rows_mix, population = _least_error_mixes(prior.quantiles(measured, weights))
+    least = (share / 3).minimum(source)  # a median can be all but 0 where that is far from sure
     rows_mix, population = (
-        part.lerp(measured.mean.maximum(part / 2).clamp(max=1), clear)
+        part.lerp(measured.mean.maximum(part / 2).clamp(max=1), clear).maximum(least)
         for part in (rows_mix, population)
     )
     variance = variance + mix * (1 - mix) / rows
@@ -97,7 +101,10 @@ def _covariance(noise: Noise, rows: float) -> Tensor:
 def _source_variance(evidence: Evidence) -> Tensor:
     """Of each source share's log odds, if that is known only from the validation labels."""
     counts = evidence.effective_counts[evidence.known]
-    return (1 / counts + 1 / (counts.sum() - counts)) * evidence.prior_is_sampled
+    if not evidence.prior_is_sampled:
+        return torch.zeros_like(counts)
+    # Labels that are more even than chance would make them were balanced on purpose.
+    return (1 / counts + 1 / (counts.sum() - counts)) * unevenness(counts).clamp(max=1)
 
 
 def _start(
@@ -168,13 +175,16 @@ def _responsibilities(log_evidence: Tensor, independent: Tensor | float) -> Tens
     return (belief / belief.sum() / fits) @ given_common * mass
 
 
-def _clearly_moved(measured: Measurement, unmoved: Tensor, chance: Tensor) -> Tensor:
+def _clearly_moved(
+    measured: Measurement, unmoved: Tensor, chance: Tensor, validation_rows: float
+) -> Tensor:
     """1 for each class that Bonferroni's test finds to have moved, and 0 well short of that.
 
     A prior is right on average, but the class that users look for is the exception to it.
     """
     variance = measured.variance_at(unmoved[:, None])[:, 0] + unmoved * (1 - unmoved) * chance
     critical = NormalDist().inv_cdf(1 - LEVEL / 2 / (len(unmoved) - 1))
+    critical *= 1 + (critical**2 + 1) / max(1, validation_rows - len(unmoved))  # as Student's t
     return (((measured.mean - unmoved).abs() / variance.sqrt() - critical) / RAMP + 1).clamp(0, 1)
 
 

@@ -16,7 +16,7 @@ from ..core.inputs import Array, as_prior, as_shaped, check_choice, log_probabil
 from ..core.numerics import as_result, plain_torch, result_dtype, working_device
 from ..core.storage import PathLike, State, moved, save_state
 from ..diagnostics.bound import weight_error_bound
-from ..diagnostics.intervals import normal_reach, ratio_interval, score_interval
+from ..diagnostics.intervals import critical_value, ratio_interval, score_interval
 from ..diagnostics.shift_tests import ShiftTest
 from ..estimators.base import Evidence
 from .findings import Findings, calibration_for
@@ -112,22 +112,33 @@ class Estimate:
     @cached_property
     @plain_torch()
     def safe_weights(self) -> Tensor:
-        """Weights to train with: shrunk toward no shift by their own noise, and never zero."""
-        mix = self._widen(self.findings.posterior.population)
-        mix = mix.maximum(LEAST_WEIGHT * self.source_prior)
-        return class_weights(self.source_prior, mix / mix.sum())
+        """Weights to train with: shrunk toward no shift by their own noise, and never zero.
+
+        If there is no `train_prior`, validation is balanced and the model plainly was not trained
+        so, they are relative to the mix that the model's own outputs imply.
+        """
+        trained = self._implied_mix if self._implied_mix is not None else self.source_prior
+        mix = self._widen(self.findings.posterior.population).maximum(LEAST_WEIGHT * trained)
+        return class_weights(trained, mix / mix.sum())
+
+    @property
+    def _implied_mix(self) -> Tensor | None:
+        mix = self.findings.implied_mix if self.prior_is_sampled else None
+        return None if mix is None else as_result(mix, self.source_prior.device)
 
     @plain_torch()
     def interval(self, level: float = 0.9, of: str = "prior") -> tuple[Tensor, Tensor]:
         """(low, high) for each class's share of the target population, or `of="weights"`."""
         check_choice(of, "of", ("prior", "weights"))
-        critical, source, share = normal_reach(level), self.source_prior, self.target_prior
+        critical, source, share = critical_value(level), self.source_prior, self.target_prior
         low, high = score_interval(*self.findings.spread, critical)
         low = self._widen(low, torch.zeros_like(source)).minimum(share)
         high = self._widen(high, torch.ones_like(source)).maximum(share)
         if of == "prior":
             return low, high
-        rows = self.num_source if self.prior_is_sampled else math.inf
+        rows = (
+            self.num_source / self.findings.design_effects[0] if self.prior_is_sampled else math.inf
+        )
         low, high = ratio_interval(share, low, high, source, rows, critical)
         return low.where(source > 0, 0), high.where(source > 0, math.inf)
 
@@ -135,7 +146,7 @@ class Estimate:
         """A bound on ‖weights − β‖ that holds with chance `level` for any classifier and any number
         of rows. It is far wider than `interval`, and infinite where `confusion` is None or some
         class is not estimated."""
-        normal_reach(level)
+        critical_value(level)
         if self.findings.geometry is None or self.unestimated:
             return math.inf
         assert self.confusion is not None
@@ -143,8 +154,8 @@ class Estimate:
         return weight_error_bound(
             self.weights.cpu(),
             source,
-            self.findings.counts.cpu(),
-            self.num_target,
+            self.findings.counts.cpu() / self.findings.design_effects[0],
+            self.num_target / self.findings.design_effects[1],
             float(torch.linalg.svdvals(joint)[-1]),
             self.findings.geometry[1],
             1 - level,
@@ -268,6 +279,8 @@ class Estimate:
                 self.unestimated,
                 self.lookalikes,
                 self.findings.noise_sources,
+                self.findings.correction_gain,
+                self._implied_mix is not None,
                 self.shift_test,
                 self.label_shift_test,
             )

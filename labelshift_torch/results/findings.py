@@ -1,5 +1,6 @@
 """What follows from a fit besides the mix itself. Each part is worked out when first asked for."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -7,10 +8,12 @@ from torch import Tensor
 
 from ..calibration.fit import fit_rows
 from ..calibration.map import Calibration
+from ..calibration.training_mix import implied_mix, is_balanced
 from ..core import squares
 from ..core.numerics import plain_torch
 from ..core.rows import Rows
 from ..core.storage import State
+from ..diagnostics.gain import accuracy_gain
 from ..diagnostics.lookalikes import lookalike_groups
 from ..diagnostics.shift_tests import ShiftTest, check_label_shift_in_rows, detect_shift_in_rows
 from ..estimators.base import COVARIANCE_CLASSES, Evidence, Fit, Noise, Posterior
@@ -25,16 +28,21 @@ def calibration_for(evidence: Evidence) -> Calibration:
     """Fitted on the validation rows, or the scores as they are if no rows were kept."""
     if evidence.source is None or evidence.inputs == "features":
         return Calibration.identity(evidence.source_prior)
-    return fit_rows(evidence.source, "shrunk", evidence.source_prior, evidence.applied_weights)
+    settings = evidence.source_prior, evidence.applied_weights, evidence.kept_design_effects[0]
+    return fit_rows(evidence.source, "shrunk", *settings)
 
 
 def shift_test_of(evidence: Evidence) -> ShiftTest:
     prior = None if evidence.prior_is_sampled else evidence.source_prior
-    return detect_shift_in_rows(*_both_sides(evidence), evidence.seed, prior)
+    return detect_shift_in_rows(
+        *_both_sides(evidence), evidence.seed, prior, evidence.kept_design_effects
+    )
 
 
 def label_shift_test_of(evidence: Evidence) -> ShiftTest:
-    return check_label_shift_in_rows(*_both_sides(evidence), evidence.seed)
+    return check_label_shift_in_rows(
+        *_both_sides(evidence), evidence.seed, evidence.kept_design_effects
+    )
 
 
 def _both_sides(evidence: Evidence) -> tuple[Rows, Rows]:
@@ -49,6 +57,7 @@ class Findings:
         self.evidence, self._fit = evidence, fit
         self.counts = evidence.counts  # validation rows of every class
         self.prior = fit.prior
+        self.design_effects = evidence.design_effects
 
     @cached_property
     @plain_torch()
@@ -57,8 +66,34 @@ class Findings:
 
     @cached_property
     @plain_torch()
+    def implied_mix(self) -> Tensor | None:
+        """The model's own training mix, where none was given and validation does not show it."""
+        evidence = self.evidence
+        if not self._training_mix_is_hidden or evidence.source is None:
+            return None
+        return implied_mix(evidence.source, evidence.kept_design_effects[0])
+
+    @property
+    def _training_mix_is_hidden(self) -> bool:
+        """Balanced validation sets are often made so, whatever the training mix was."""
+        evidence = self.evidence
+        unsaid = evidence.prior_is_sampled and evidence.applied_weights is None
+        return unsaid and evidence.inputs != "features" and is_balanced(evidence.effective_counts)
+
+    @property
+    def _as_trained(self) -> Evidence:
+        """To change nothing is to keep the model's own mix, so corrections shrink toward that."""
+        evidence = self.evidence
+        if self.implied_mix is None:
+            return evidence
+        return replace(evidence, source_prior=self.implied_mix)
+
+    @cached_property
+    @plain_torch()
     def posterior(self) -> Posterior:
-        return self._fit.posterior or posterior_mix(self._noise, self.evidence)
+        if self._fit.posterior and self.implied_mix is None:
+            return self._fit.posterior
+        return posterior_mix(self._noise, self._as_trained)
 
     @cached_property
     @plain_torch()
@@ -72,7 +107,7 @@ class Findings:
     def noise_sources(self) -> tuple[float, float]:
         """The summed variance of the mix that comes from validation rows, and from target rows."""
         noise, mix = self._noise, self._fit.prior
-        chance = (mix * (1 - mix)).sum() / self.evidence.num_target
+        chance = (mix * (1 - mix)).sum() / self.evidence.effective_target_rows
         validation, target = (
             squares.diagonal(c).sum() for c in (noise.from_validation, noise.from_target)
         )
@@ -82,8 +117,9 @@ class Findings:
     @plain_torch()
     def lookalikes(self) -> list[list[int]]:
         evidence, known = self.evidence, self.evidence.known
-        mix = smoothed(self._fit.prior, evidence.num_target).maximum(evidence.known_prior)
-        ideal = mix * (1 - mix) * (1 / evidence.num_target + mix / evidence.counts[known])
+        rows = evidence.effective_target_rows
+        mix = smoothed(self._fit.prior, rows).maximum(evidence.known_prior)
+        ideal = mix * (1 - mix) * (1 / rows + mix / evidence.effective_counts[known])
         if len(known) == 1:
             return []
         return [
@@ -93,7 +129,21 @@ class Findings:
     @cached_property
     @plain_torch()
     def calibration(self) -> Calibration:
-        return self._fit.calibration or calibration_for(self.evidence)
+        evidence = self._as_trained
+        if self._training_mix_is_hidden and self.implied_mix is None:
+            # Few rows may not show it, but the model may have been trained on the target's mix.
+            mix = evidence.widen(self.posterior.rows_mix)
+            evidence = replace(evidence, applied_weights=mix)
+        return self._fit.calibration or calibration_for(evidence)
+
+    @cached_property
+    @plain_torch()
+    def correction_gain(self) -> float | None:
+        """The accuracy that correcting is expected to gain on the target."""
+        if not self._has_scores:
+            return None
+        mix = self.evidence.widen(self.posterior.rows_mix)
+        return accuracy_gain(self.calibration, mix, _both_sides(self.evidence)[1])
 
     @cached_property
     @plain_torch()

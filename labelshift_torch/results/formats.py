@@ -12,6 +12,7 @@ def classes_from_1(count: int, inputs: str, names: list[str] | None = None) -> S
 
 def _estimate_from_1(state: State) -> State:
     findings = state["findings"] | {"counts": state["counts"], "prior": state["prior"]}
+    findings |= {"implied_mix": None, "correction_gain": None, "design_effects": (1.0, 1.0)}
     classes = classes_from_1(len(state["counts"]), state["inputs"], state["names"])
     return state | {"findings": findings, "classes": classes}
 
@@ -27,7 +28,16 @@ def _statistics_from_1(state: State) -> State:
 ESTIMATE_FORMAT = Format("Estimate", 2, {1: _estimate_from_1})
 ESTIMATE = Record("method", "inputs", "source_prior", "num_target", "converged", "prior_is_sampled")
 FINDINGS = Record(
-    "counts", "prior", "spread", "noise_sources", "lookalikes", "confusion", "geometry"
+    "counts",
+    "prior",
+    "spread",
+    "noise_sources",
+    "lookalikes",
+    "confusion",
+    "geometry",
+    "implied_mix",
+    "correction_gain",
+    "design_effects",
 )
 POSTERIOR = Record("rows_mix", "population", "variance")
 SHIFT_TEST = Record("p_value", "statistic", "distance", "num_source", "num_target")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ..diagnostics.shift_tests import ShiftTest
 
 MOST_CLASSES, MOST_NAMES, NAME_WIDTH, LINE_WIDTH = 100, 8, 40, 100
+LEAST_GAIN = 0.005
 UNTESTED = "Not tested: this needs rows of class scores (keep_rows=True)."
 
 
@@ -22,6 +23,8 @@ class Summary:
     unestimated: list[int]
     lookalikes: list[list[int]]
     noise_sources: tuple[float, float]  # from validation rows, from target rows
+    correction_gain: float | None  # in accuracy
+    trained_unevenly: bool  # as the model's outputs show, while validation is balanced
     shift_test: ShiftTest | None
     label_shift_test: ShiftTest | None
 
@@ -34,6 +37,13 @@ def render(summary: Summary) -> str:
         "Classes that look alike:": _lookalikes(summary, names),
         "What would help most?": _advice(summary),
     }
+    if summary.correction_gain is not None:
+        answers["Would correcting help?"] = _worth_correcting(summary.correction_gain)
+    if summary.trained_unevenly:
+        answers["The training mix:"] = (
+            "Validation is balanced, but the model acts as if trained on an uneven mix. correct "
+            "and safe_weights allow for that. The weights above do not; pass train_prior."
+        )
     if summary.unestimated:
         answers["Not estimated:"] = (
             f"{_listing(summary.unestimated, names)}, for want of validation rows. Their weight is "
@@ -44,7 +54,9 @@ def render(summary: Summary) -> str:
             "The classifier does worse than chance on them. Are the columns in the labels' order?"
         )
     if not summary.converged:
-        answers["Not converged:"] = "The solver stopped short of its tolerance. Try method='auto'."
+        answers["Not converged:"] = (
+            "The fit stopped short of its tolerance. Check it with another method."
+        )
     indent = max(map(len, answers)) + 2
     return "\n".join(
         [
@@ -101,7 +113,15 @@ def _shifted(summary: Summary) -> str:
         return UNTESTED
     if test.rejects:
         return f"Yes ({_p(test)})."
-    return f"No sign of it ({_p(test)}), so correcting is unlikely to help."
+    if summary.correction_gain is None:  # as saved by the first release
+        return f"No sign of it ({_p(test)}), so correcting is unlikely to help."
+    return f"No sign of it ({_p(test)})."
+
+
+def _worth_correcting(gain: float) -> str:
+    if gain < LEAST_GAIN:
+        return f"Little: it should gain under {100 * LEAST_GAIN:g} points of accuracy."
+    return f"Yes: under label shift it should gain about {100 * gain:.1f} points of accuracy."
 
 
 def _explained(summary: Summary) -> str:

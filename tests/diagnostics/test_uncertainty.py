@@ -4,7 +4,7 @@ import torch
 from scipy import stats
 
 import labelshift_torch as ls
-from labelshift_torch.diagnostics.intervals import normal_reach, score_interval
+from labelshift_torch.diagnostics.intervals import critical_value, score_interval
 
 from ..synthetic import gaussian_logits, shifted
 
@@ -39,7 +39,7 @@ def test_weight_intervals_count_the_noise_of_a_sampled_source_mix():
 @pytest.mark.parametrize("count", [0, 3, 40, 50])
 def test_without_classifier_noise_it_is_wilsons_interval(count):
     found = score_interval(
-        torch.tensor(count / 50).double(), torch.tensor(0), 1 / 50, normal_reach(0.9)
+        torch.tensor(count / 50).double(), torch.tensor(0), 1 / 50, critical_value(0.9)
     )
     expected = stats.binomtest(count, 50).proportion_ci(0.9, "wilson")
     np.testing.assert_allclose(found, expected, atol=1e-7)
