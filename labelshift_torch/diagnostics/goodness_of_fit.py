@@ -77,8 +77,8 @@ def _test(
     gap, means = target_mean - fitted, means - fitted
     leverage = leverage * source_effect
     weights = leverage * (mix**2 / counts).sum() + 1 / len(centred) / distinct
-    doubt = (mix + 1 / classes) ** 2  # a wide prior on the mix, for classes that look alike
-    residual, remix = _regress(means, doubt, (centred.mT * weights) @ centred)
+    mix_variance = (mix + 1 / classes) ** 2  # a wide prior on the mix, for classes that look alike
+    residual, remix = _regress(means, mix_variance, (centred.mT * weights) @ centred)
     source_r, target_r, mean_r = (x @ residual for x in (both[:n] - fitted, centred, means))
 
     # Each class counts with the larger of two estimates of its share: either may be too low.
@@ -91,7 +91,7 @@ def _test(
     )  # only the target shows its own rare, far rows
     freedom = own + lent
     covariance = weights.sum() * in_target.lerp(in_source, lent / max(freedom, 1))
-    covariance += (mean_r.mT * doubt) @ mean_r
+    covariance += (mean_r.mT * mix_variance) @ mean_r
     miss = gap @ residual
     if not known.all():
         # The rows of classes that validation lacks may pull the mean their way, up to a point.
@@ -119,15 +119,17 @@ def _rough_mix(probs: Tensor, source_mean: Tensor, counts: Tensor) -> tuple[Tens
     return mix, leverage / leverage.sum()
 
 
-def _regress(means: Tensor, doubt: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+def _regress(means: Tensor, mix_variance: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """The best linear maps from [f, g] to r, and from a gap in f to a change in the mix."""
-    classes, weighted = len(means), means.mT * doubt
+    classes, weighted = len(means), means.mT * mix_variance
     moments = weighted[:classes] @ means + noise[:classes]
     gram = moments[:, :classes]
     gram.diagonal().add_(1e-6 * gram.diagonal().mean() + 1e-12)
     solved = torch.linalg.solve(gram, torch.cat([moments[:, classes:], weighted[:classes]], 1))
-    slopes, remix = solved.tensor_split([-classes], 1)
-    return torch.cat([-slopes, torch.diag(slopes.new_ones(slopes.shape[1]))]), remix
+    coefficients, remix = solved.tensor_split([-classes], 1)
+    return torch.cat(
+        [-coefficients, torch.diag(coefficients.new_ones(coefficients.shape[1]))]
+    ), remix
 
 
 def _covariance(rows: Tensor, weights: Tensor, independent: float) -> tuple[Tensor, float]:

@@ -91,6 +91,9 @@ class RLLS:
         rows = float(evidence.effective_counts.sum())
         tail = 2 * math.log(2 * len(evidence.counts) / self.delta) / rows
         penalty = self.alpha * (tail + 3 * math.sqrt(tail))
+        # The bound is for scores that span 0 to 1. Faint ones have as much less error.
+        means = moments.class_means
+        penalty *= min(1.0, 10 * float((means.amax(0) - means.amin(0)).max()) + 1e-6)
         weights, converged = _minimise_norms(moments.joint, moments.target_mean, penalty)
         return _as_fit(moments, weights + 1e-100, converged)
 
@@ -115,8 +118,8 @@ def _minimise_norms(joint: Tensor, mean: Tensor, penalty: float) -> tuple[Tensor
         if abs(excess) < 1e-4 or high - low < 1e-4 or (earlier and moved.abs().max() < 1e-8):
             return weights, bool(found.converged)
         low, high = (point, high) if excess > 0 else (low, point)
-        slope = (excess - earlier[1]) / (point - earlier[0]) if earlier else -1.0
-        earlier, point = (point, excess), point - excess / min(slope, -1e-2)
+        gradient = (excess - earlier[1]) / (point - earlier[0]) if earlier else -1.0
+        earlier, point = (point, excess), point - excess / min(gradient, -1e-2)
         if not low < point < high:
             point = (low + high) / 2
     return weights, False

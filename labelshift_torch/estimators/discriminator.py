@@ -8,17 +8,20 @@ from .fourier_features import Features
 
 
 class Discriminator:
-    """D(x) = sigmoid(θ·φ(x) + c), trained by steps that a bound on the curvature makes safe.
+    """D(x) = sigmoid(θ·φ(x) + c), trained by steps that a bound on the Hessian makes safe.
 
     It maximises Σ target weights · log D + Σ source weights · log(1 − D) − ridge ‖θ‖² / 2.
     """
 
     def __init__(self, source: Features, target: Features, ridge: float) -> None:
         self.source, self.target = source, target
-        curvature = (_second_moment(source) / 2 + _second_moment(target)) / 2
-        self._ridge = ridge * squares.diagonal(curvature).mean()
-        self._step = squares.inverse(squares.plus_diagonal(curvature, self._ridge + 1e-100))
-        self.parameters = curvature.new_zeros(len(curvature))
+        hessian = (_second_moment(source) / 2 + _second_moment(target)) / 2
+        size = squares.diagonal(hessian).mean()
+        if source.rows.top is None:  # faint scores are mostly their mean, which tells nothing
+            size = size.minimum(100 * source.plain.var(0, correction=0).mean() + 1e-9 * size)
+        self._ridge = ridge * size
+        self._step = squares.inverse(squares.plus_diagonal(hessian, self._ridge + 1e-100))
+        self.parameters = hessian.new_zeros(len(hessian))
 
     def logits(self, features: Features) -> Tensor:
         if features.rows.top is not None:  # probabilities sum to 1, so they hold the constant
@@ -41,7 +44,7 @@ class Discriminator:
 
 
 def _second_moment(features: Features) -> Tensor:
-    """E[φ φᵀ] with a constant feature; for cut rows of probabilities, its bound diag(E φ)."""
+    """E[φ φᵀ] with a constant feature; for top-k rows of probabilities, its bound diag(E φ)."""
     ones = features.plain.new_ones(len(features))
     if features.rows.top is not None:
         return features.column_sums(ones) / len(features)

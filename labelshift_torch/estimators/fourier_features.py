@@ -1,4 +1,4 @@
-"""Features of rows for the matching methods: the inputs themselves, then random waves of them."""
+"""Features of rows for the matching methods: the inputs, then random Fourier features."""
 
 import math
 from collections.abc import Iterator
@@ -17,11 +17,11 @@ from .moments import linear_noise, noise_shares
 
 @dataclass(frozen=True)
 class Features:
-    """The matrix [n, D + F] whose rows are (plain, waves), with `plain` laid out like `rows`."""
+    """The matrix [n, D + F] whose rows are (plain, fourier), with `plain` laid out like `rows`."""
 
     rows: Rows
     plain: Tensor
-    waves: Tensor
+    fourier: Tensor
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -29,17 +29,17 @@ class Features:
     @property
     def sizes(self) -> list[int]:
         plain = self.plain.shape[1] if self.rows.top is None else self.rows.num_classes
-        return [plain, self.waves.shape[1]]
+        return [plain, self.fourier.shape[1]]
 
     def times(self, vector: Tensor) -> Tensor:
-        plain, waves = vector.split(self.sizes)
-        return self.rows.times(self.plain, plain) + self.waves @ waves
+        plain, fourier = vector.split(self.sizes)
+        return self.rows.times(self.plain, plain) + self.fourier @ fourier
 
     def column_sums(self, weights: Tensor) -> Tensor:
-        return torch.cat([self.rows.column_sums(self.plain, weights), weights @ self.waves])
+        return torch.cat([self.rows.column_sums(self.plain, weights), weights @ self.fourier])
 
     def dense(self) -> Tensor:
-        return torch.cat([self.rows.dense(self.plain), self.waves], 1)
+        return torch.cat([self.rows.dense(self.plain), self.fourier], 1)
 
 
 @dataclass(frozen=True)
@@ -75,15 +75,15 @@ class FeatureMap:
         )
         if rows.classes is None or not len(self.phases):
             angles = plain @ self.frequencies[: plain.shape[1]]
-        else:  # the flat tail is too faint to move a wave
+        else:  # the flat tail is too faint to move a feature
             top = plain[:, :-1].contiguous()
             angles = embedding_bag(
                 rows.classes, self.frequencies, mode="sum", per_sample_weights=top
             )
-        waves = angles.add_(self.phases).cos_().mul_(math.sqrt(2 / max(1, len(self.phases))))
-        return Features(rows, plain, waves)
+        fourier = angles.add_(self.phases).cos_().mul_(math.sqrt(2 / max(1, len(self.phases))))
+        return Features(rows, plain, fourier)
 
-    def pieces(self, rows: Rows, width: int) -> Iterator[tuple[slice, Features]]:
+    def chunks(self, rows: Rows, width: int) -> Iterator[tuple[slice, Features]]:
         size = max(256, piece_rows(width + len(self.phases), rows.values.device))
         for start in range(0, len(rows), size):
             yield slice(start, start + size), self(rows[start : start + size])
@@ -109,10 +109,10 @@ class FeatureMoments:
         factors = factors or (ones(len(source)), ones(len(target)))
         width = source.values.shape[1]
         sums = features.phases.new_zeros(source.num_classes, sum(features.frequencies.shape))
-        for part, piece in features.pieces(source, len(features.frequencies)):
-            sums.index_add_(0, source.labels[part], piece.dense().mul_(factors[0][part, None]))
+        for part, chunk in features.chunks(source, len(features.frequencies)):
+            sums.index_add_(0, source.labels[part], chunk.dense().mul_(factors[0][part, None]))
         total = sum(
-            piece.column_sums(factors[1][part]) for part, piece in features.pieces(target, width)
+            chunk.column_sums(factors[1][part]) for part, chunk in features.chunks(target, width)
         )
         assert isinstance(total, Tensor)
         means = sums.div_(source.label_counts().clamp(min=1)[:, None])[evidence.known]
@@ -128,8 +128,8 @@ class FeatureMoments:
         width = self.class_means.shape[1]
         whole = width <= COVARIANCE_CLASSES + 1024
         errors = weights.new_zeros((2, width, width) if whole else (2, width))
-        for part, piece in self.feature_map.pieces(source, width):
-            apart = piece.dense() * self.factors[0][part, None] - self.class_means[position[part]]
+        for part, chunk in self.feature_map.chunks(source, width):
+            apart = chunk.dense() * self.factors[0][part, None] - self.class_means[position[part]]
             errors += (
                 (apart.mT * weights[:, None, part]) @ apart
                 if whole

@@ -31,15 +31,15 @@ class _Matching:
             )
 
     def _feature_map(self, evidence: Evidence, count: int) -> FeatureMap:
-        """With more waves than `count` if the inputs are too few to tell all the classes apart."""
+        """With more than `count` Fourier features if the inputs cannot tell all classes apart."""
         assert evidence.source is not None
         if evidence.inputs == "features":
             missing = 2 * len(evidence.known) - evidence.source.values.shape[1]
             count = min(max(count, missing), MOST_FEATURES)
         return FeatureMap.of(evidence, count, self.bandwidth)
 
-    def _rivals(self, evidence: Evidence) -> tuple[FeatureMap, Features, Features]:
-        """What a discriminator sees. Of cut rows, that is their probabilities alone."""
+    def _both_sides(self, evidence: Evidence) -> tuple[FeatureMap, Features, Features]:
+        """What a discriminator sees. Of top-k rows, that is their probabilities alone."""
         source, target = evidence.source, evidence.target
         assert source is not None and target is not None
         features = self._feature_map(evidence, self.num_features if source.top is None else 0)
@@ -88,7 +88,7 @@ class DomainClassifier(_Matching):
             raise ValueError(f"cross-fitting needs at least 2 folds; got {self.folds}")
 
     def fit(self, evidence: Evidence) -> Fit:
-        features, *sides = self._rivals(evidence)
+        features, *sides = self._both_sides(evidence)
         folds = [_folds(side, self.folds, evidence.seed) for side in sides]
         model = Discriminator(sides[0], sides[1], 20 * len(evidence.known) / min(map(len, sides)))
         factors = [side.plain.new_ones(len(side)) for side in sides]
@@ -122,7 +122,7 @@ class Adversarial(_Matching):
     name: ClassVar[str] = "adversarial"
 
     def fit(self, evidence: Evidence) -> Fit:
-        features, source, target = self._rivals(evidence)
+        features, source, target = self._both_sides(evidence)
         model = Discriminator(source, target, ridge=10 / min(len(source), len(target)))
         labels, sizes = source.rows.labels, source.rows.label_counts().clamp(min=1)
         assert labels is not None

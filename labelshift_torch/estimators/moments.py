@@ -1,10 +1,11 @@
 """The moment equations Cβ = μ that the confusion-matrix methods share, and their noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from ..core import squares
 from ..core.sums import Sums, pooled_covariance
 from .base import COVARIANCE_CLASSES, Evidence, Noise
 
@@ -29,23 +30,36 @@ class Moments:
         """C [K, k] under the source mix."""
         return (self.class_means * self.evidence.known_prior[:, None]).mT
 
-    def class_variances(self) -> Tensor:
-        """Var(p_i | y) [k, K]. A small class borrows from the rest: one row has no spread."""
+    def class_variances(self) -> tuple[Tensor, Tensor]:
+        """Var(p_i | y) [k, K], and the fraction that it reaches of the most that it could be.
+
+        A small class borrows from the rest: one row has no spread.
+        """
         known = self.evidence.known
         counts = self.evidence.counts[known, None]
         scatter = (self.sums.second[known] - counts * self.class_means**2).clamp_(min=0)
         # A score with mean m varies by at most m (1 − m); classes share the fraction reached.
         smoothed = (counts * self.class_means + 1 / self.class_means.shape[1]) / (counts + 1)
         most = smoothed * (1 - smoothed)
-        reached = (scatter.sum() + 1e-3) / (((counts - 1) * most).sum() + 1e-3)
-        return (scatter + reached.clamp(max=1) * most) / counts
+        reached = ((scatter.sum() + 1e-3) / (((counts - 1) * most).sum() + 1e-3)).clamp(max=1)
+        return (scatter + reached * most) / counts, reached
 
     def noise(self, prior: Tensor) -> Noise:
         """The delta method around the estimate `prior` [k]."""
-        variances, shares = self.class_variances(), noise_shares(self.evidence, prior)
+        evidence, known = self.evidence, self.evidence.known
+        (variances, reached), shares = self.class_variances(), noise_shares(evidence, prior)
         whole = len(prior) <= COVARIANCE_CLASSES
         errors = pooled_covariance(variances, shares) if whole else shares @ variances
-        return linear_noise(self.class_means, self.target_mean, errors, prior)
+        # What looks like a rare class may be confusions that the others' few rows happen to lack.
+        one_row = shares[0].sum() - shares[0]
+        unseen = reached * one_row * prior.minimum(one_row)
+        squares.diagonal(errors[0]).index_add_(0, known, unseen)
+        own = shares[0] * variances.gather(1, known[:, None])[:, 0]
+        return replace(
+            linear_noise(self.class_means, self.target_mean, errors, prior),
+            at=smoothed(prior, evidence.effective_target_rows),
+            own_part=(own / (squares.diagonal(errors[0])[known] + 1e-300)).clamp(max=1),
+        )
 
 
 def smoothed(mix: Tensor, rows: float) -> Tensor:

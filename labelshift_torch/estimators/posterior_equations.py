@@ -65,21 +65,23 @@ class PosteriorEquations:
         predicted, own_part = self._predicted(mix, shares)
         weights = (mix / sizes)[self.source.rows.labels]
         misfit = mix * (self.source.column_sums(weights / self.source.marginal(mix)) - 1)
-        surprise = (misfit**2 / (squares.diagonal(predicted.validation) + 1e-12))[known].mean()
-        trust = (1 - 1 / surprise).clamp(min=0)  # James and Stein's share for the measurement
+        chi_square = (misfit**2 / (squares.diagonal(predicted.validation) + 1e-12))[known].mean()
+        measured_part = (1 - 1 / chi_square).clamp(
+            min=0
+        )  # James and Stein's share for the measurement
         matrix, validation, target = predicted
-        if trust > 0:
+        if measured_part > 0:
             pairs = zip(predicted, self._measured(mix, shares), strict=True)
-            matrix, validation, target = (a.lerp(b, trust) for a, b in pairs)
+            matrix, validation, target = (a.lerp(b, measured_part) for a, b in pairs)
 
         share, fitted = unlabelled / rows, torch.zeros_like(validation)
         if lean_on_calibration:
             fitted = self.calibration.count_covariance(self.target.rows, mix) / rows**2
         else:
-            trust = torch.ones_like(trust)
+            measured_part = torch.ones_like(measured_part)
         posteriors = mix * self.target.column_sums(1 / self.target.marginal(mix))
-        residual = (posteriors + self.mixture.counts) / rows - mix - share * trust * misfit
-        validation = (1 - trust) ** 2 * fitted + share**2 * trust * validation
+        residual = (posteriors + self.mixture.counts) / rows - mix - share * measured_part * misfit
+        validation = (1 - measured_part) ** 2 * fitted + share**2 * measured_part * validation
         matrix = squares.plus_diagonal(share * matrix, 1 - share + RIDGE)
         solver = squares.inverse(squares.restricted(matrix, known))
         errors = validation, share**2 * target

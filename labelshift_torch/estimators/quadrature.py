@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 from ..core import squares
 from .base import Noise
 
-POINTS, REACH = 32, 5.0  # within 2% of adaptive quadrature for shapes from 0.1 to 300
+POINTS, EXTENT = 32, 5.0  # within 2% of adaptive quadrature for shapes from 0.1 to 300
 LEVELS = 25  # of quantiles
 CHUNK = 1024  # classes that are integrated at once
 
@@ -93,7 +93,7 @@ def _grid(alpha: Tensor, beta: Tensor, measured: Measurement) -> tuple[Tensor, T
     rest = 1 - peak
     hessian = alpha * rest.square() + peak.square() * (beta + rest.square() / variance)
     width = hessian.rsqrt().clamp(max=1)
-    grid = torch.linspace(-REACH, REACH, POINTS, dtype=peak.dtype, device=peak.device)
+    grid = torch.linspace(-EXTENT, EXTENT, POINTS, dtype=peak.dtype, device=peak.device)
     logits = torch.addcmul(peak.logit()[..., None], width[..., None], grid.sinh())
     logs = logsigmoid(logits)
     points = logs.exp()
@@ -101,7 +101,7 @@ def _grid(alpha: Tensor, beta: Tensor, measured: Measurement) -> tuple[Tensor, T
     noise = measured.variance_at(points.flatten(1)).view_as(points)
     logs.sub_((points - mean[..., None]).square_().div_(noise).add_(noise.log_()), alpha=0.5)
     constant = width.log() + total.lgamma() - alpha.lgamma() - beta.lgamma()
-    spacing = grid.cosh() * (2 * REACH / (POINTS - 1) / math.sqrt(2 * math.pi))
+    spacing = grid.cosh() * (2 * EXTENT / (POINTS - 1) / math.sqrt(2 * math.pi))
     return points, logs.add_(constant[..., None]).add_(spacing.log())
 
 

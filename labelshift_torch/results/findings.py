@@ -14,6 +14,7 @@ from ..core.numerics import plain_torch
 from ..core.rows import Rows
 from ..core.storage import State
 from ..diagnostics.gain import accuracy_gain
+from ..diagnostics.intervals import spread_of
 from ..diagnostics.lookalikes import lookalike_groups
 from ..diagnostics.shift_tests import ShiftTest, check_label_shift_in_rows, detect_shift_in_rows
 from ..estimators.base import COVARIANCE_CLASSES, Evidence, Fit, Noise, Posterior
@@ -97,10 +98,9 @@ class Findings:
 
     @cached_property
     @plain_torch()
-    def spread(self) -> tuple[Tensor, Tensor, float]:
+    def spread(self) -> tuple[Tensor, Tensor, Tensor | float]:
         """The `centre`, `variance` and `chance` of `score_interval`."""
-        variance = squares.diagonal(self._noise.covariance).clamp(min=0)
-        return self._noise.centre, variance, 1 / self.evidence.effective_target_rows
+        return spread_of(self._noise, self.evidence.effective_target_rows)
 
     @cached_property
     @plain_torch()

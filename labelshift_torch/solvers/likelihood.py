@@ -49,7 +49,7 @@ class Likelihood:
         return self.rows.column_sums(self.table**3, weights) * self.scale**3
 
     def gram(self, root_weights: Tensor) -> Tensor:
-        """Σ_i root_weights[i]² L[i] L[i]ᵀ; of cut rows, only its diagonal."""
+        """Σ_i root_weights[i]² L[i] L[i]ᵀ; of top-k rows, only its diagonal."""
         table = self.table * root_weights[:, None]
         if self.rows.top is None:
             gram = (table.mT @ table).double()
@@ -58,7 +58,7 @@ class Likelihood:
         return squares.scaled(self.scale, gram, self.scale)
 
     def sums_by_label(self, weights: Tensor) -> Tensor:
-        """[k, j]: Σ weights[i] L[i, k] over the rows labelled j; of cut rows, only the diagonal."""
+        """[k, j]: Σ weights[i] L[i, k] over the rows labelled j; of top-k rows, the diagonal."""
         labels, classes = self.rows.labels, len(self.scale)
         assert labels is not None
         whole = self.rows.top is None

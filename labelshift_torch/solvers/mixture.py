@@ -56,11 +56,13 @@ class Mixture:
     ) -> tuple[Tensor, float]:
         """The optimum of the quadratic model at `mix`, and the gain a row that it promises."""
         inverse_mix = 1 / mix.clamp(min=1e-100)
-        slope = self.likelihood.column_sums(self.row_weights / marginal) + self.counts * inverse_mix
-        curvature = self.likelihood.gram(self.row_weights**0.5 / marginal)
-        damping = self.damping * curvature.diagonal()
-        curvature.diagonal().add_(damping + self.counts * inverse_mix**2)
-        gram, linear, base = curvature, slope + curvature @ mix, start
+        gradient = (
+            self.likelihood.column_sums(self.row_weights / marginal) + self.counts * inverse_mix
+        )
+        hessian = self.likelihood.gram(self.row_weights**0.5 / marginal)
+        damping = self.damping * hessian.diagonal()
+        hessian.diagonal().add_(damping + self.counts * inverse_mix**2)
+        gram, linear, base = hessian, gradient + hessian @ mix, start
         if len(live) < len(mix):
             gram, linear, base = squares.restricted(gram, live), linear[live], start[live]
         weights = solve_simplex(
@@ -71,7 +73,7 @@ class Mixture:
         ).weights[0]
         goal = torch.zeros_like(mix).index_copy_(0, live, weights * base)
         step = goal - mix
-        return goal, float(step @ curvature @ step / (slope @ mix))
+        return goal, float(step @ hessian @ step / (gradient @ mix))
 
     def _toward(self, goal: Tensor, mix: Tensor, marginal: Tensor) -> tuple[Tensor, Tensor]:
         """The longest step that leaves every row a good part of its likelihood, and goes uphill."""

@@ -6,7 +6,7 @@ from scipy.special import log_softmax
 
 from labelshift_torch.calibration.derivatives import derivatives
 from labelshift_torch.calibration.family import Family
-from labelshift_torch.calibration.fit import KINDS, fit_parameters, fit_rows
+from labelshift_torch.calibration.fit import KINDS, fit_parameters
 from labelshift_torch.core.rows import Rows
 
 from ..synthetic import shifted
@@ -15,7 +15,7 @@ BIAS = np.array([1.0, -0.5, 0.0, 2.0])
 
 
 def fit_calibration(scores, labels, kind):
-    return fit_rows(Rows.of(scores, None, labels), kind, None)
+    return fit_parameters(Rows.of(scores, None, labels), kind, None).map
 
 
 def biased(rows=1200):
