@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .calibration.correction import correct as correct
     from .core.audit import BadRowError as BadRowError
+    from .engine.reweighter import Reweighter as Reweighter
     from .estimators.confusion import RLLS as RLLS
     from .estimators.matching import MMD as MMD
     from .estimators.matching import Adversarial as Adversarial
     from .estimators.matching import DomainClassifier as DomainClassifier
     from .estimators.maximum_likelihood import MLLS as MLLS
     from .estimators.maximum_likelihood import Auto as Auto
+    from .integrations.lightning.callback import LabelShiftCallback as LabelShiftCallback
+    from .integrations.lightning.fixed_weights import FixedWeights as FixedWeights
+    from .integrations.transformers import TransformersCallback as TransformersCallback
     from .plots import plot_confusion as plot_confusion
     from .plots import plot_mix as plot_mix
     from .plots import plot_weights as plot_weights
@@ -20,14 +24,12 @@ if TYPE_CHECKING:
     from .results.arrays import estimate as estimate
     from .results.estimate import Estimate as Estimate
     from .results.statistics import ShiftStatistics as ShiftStatistics
+    from .reweighting.by_hand import reweighted as reweighted
+    from .reweighting.by_hand import unweighted as unweighted
+    from .reweighting.by_hand import weighted_loss as weighted_loss
     from .solvers.least_squares import solve_weights as solve_weights
     from .solvers.least_squares import solve_weights_with_status as solve_weights_with_status
     from .streaming.tracker import PriorTracker as PriorTracker
-    from .training.callback import LabelShiftCallback as LabelShiftCallback
-    from .training.fixed import FixedWeights as FixedWeights
-    from .training.weighting import reweighted as reweighted
-    from .training.weighting import unweighted as unweighted
-    from .training.weighting import weighted_loss as weighted_loss
 
 __version__ = "0.1.0"
 
@@ -37,9 +39,11 @@ _HOMES = {
     "Auto": "estimators.maximum_likelihood",
     "BadRowError": "core.audit",
     "DomainClassifier": "estimators.matching",
+    "Reweighter": "engine.reweighter",
+    "TransformersCallback": "integrations.transformers",
     "Estimate": "results.estimate",
-    "FixedWeights": "training.fixed",
-    "LabelShiftCallback": "training.callback",
+    "FixedWeights": "integrations.lightning.fixed_weights",
+    "LabelShiftCallback": "integrations.lightning.callback",
     "MLLS": "estimators.maximum_likelihood",
     "MMD": "estimators.matching",
     "PriorTracker": "streaming.tracker",
@@ -52,11 +56,11 @@ _HOMES = {
     "plot_confusion": "plots",
     "plot_mix": "plots",
     "plot_weights": "plots",
-    "reweighted": "training.weighting",
+    "reweighted": "reweighting.by_hand",
     "solve_weights": "solvers.least_squares",
     "solve_weights_with_status": "solvers.least_squares",
-    "unweighted": "training.weighting",
-    "weighted_loss": "training.weighting",
+    "unweighted": "reweighting.by_hand",
+    "weighted_loss": "reweighting.by_hand",
 }
 __all__ = list(_HOMES)
 

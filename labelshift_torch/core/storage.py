@@ -92,14 +92,6 @@ def moved(state: Any, device: torch.device | str | None) -> Any:
     return state
 
 
-def stamp(kind: str, version: int, state: State) -> State:
-    return Format(kind, version).write(state)
-
-
-def unstamp(kind: str, version: int, state: State) -> State:
-    return Format(kind, version).read(state)
-
-
 def check_writable(path: PathLike) -> None:
     """Raise an OSError that names `path` if `atomic_path` could not write it. Creates nothing."""
     real = Path(os.path.realpath(path))

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..integrations.lightning.callback import LabelShiftCallback
+from ..integrations.lightning.fixed_weights import FixedWeights
 from ..results.arrays import estimate
 from ..results.estimate import Estimate
-from ..training.callback import LabelShiftCallback
-from ..training.fixed import FixedWeights
 from .batches import Batches
 from .settings import Shift
 from .splits import accuracy_under, class_mix

@@ -24,7 +24,7 @@ def rows(count, prior=UNIFORM, seed=0, spread=2.0):
 
 
 def loader(*tensors, batch_size=64, **options):
-    return DataLoader(TensorDataset(*tensors), batch_size, **options)
+    return DataLoader(TensorDataset(*tensors), batch_size=batch_size, **options)
 
 
 TRAIN, VAL, TARGET = rows(192, seed=1), rows(300, seed=2), rows(400, SHIFTED, seed=3)

@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import labelshift_torch as ls
 from labelshift_torch.estimators.names import METHODS
-from labelshift_torch.training import survey
+from labelshift_torch.integrations.lightning import host
 
 from .helpers import (
     SHIFTED,
@@ -108,7 +108,7 @@ def test_a_cap_ends_an_endless_stream():
 def test_a_long_pass_shows_progress(monkeypatch, capsys):
     validated(Classifier(), options={"enable_progress_bar": True})
     assert "Label shift: target" not in capsys.readouterr().err
-    monkeypatch.setattr(survey, "PROGRESS_DELAY", 0)
+    monkeypatch.setattr(host, "PROGRESS_DELAY", 0)
     validated(Classifier(), options={"enable_progress_bar": True})
     assert "Label shift: target" in capsys.readouterr().err
 
@@ -283,12 +283,6 @@ def test_without_reweighting_training_is_bit_identical(options, sanity):
     target = DataLoader(Noisy(*TARGET), 64, shuffle=True)
     for plain, ours in zip(run(), run(new_callback(target=target, reweight=False)), strict=True):
         assert torch.equal(plain, ours)
-
-
-def test_the_validation_loss_is_untouched():
-    model = Classifier()
-    run = fit(model, new_callback())
-    assert_close(run.callback_metrics["val_loss"], F.cross_entropy(model(VAL[0]), VAL[1]))
 
 
 class Breaking(Classifier):

@@ -228,57 +228,17 @@ def test_a_batch_of_one_row_gets_its_weight(weights):
     assert_close(torch.stack(seen), torch.tensor(weights)[y] * handwritten(network()(x), y))
 
 
-@pytest.mark.parametrize("make", [WithLoss, Manual])
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda z, y: handwritten(z, y).mean(),
-        lambda z, y: (F.cross_entropy(z, y), handwritten(z, y).mean())[1],  # only logged
-        lambda z, y: F.binary_cross_entropy_with_logits(z, F.one_hot(y, 3).float()),
-        lambda z, y: checkpoint(cross_entropy, z, y, use_reentrant=True),
-    ],
-)
-def test_a_loss_that_cannot_be_weighted_stops_the_first_step(make, loss):
-    model = make(loss)
-    with pytest.raises(RuntimeError, match="weighted_loss"):
-        fit(model, new_callback())
-    assert model.global_step == (make is Manual)  # which steps its optimizer before it returns
-
-
-def test_a_loss_that_escapes_later_stops_then():
-    class Switching(Classifier):
-        def training_step(self, batch, batch_idx):
-            z, y = self(batch[0]), batch[1]
-            return handwritten(z, y).mean() if batch_idx == 2 else F.cross_entropy(z, y)
-
-    model = Switching()
-    with pytest.raises(RuntimeError, match="No loss was reweighted"):
-        fit(model, new_callback())
-    assert model.global_step == 2
-
-
-def test_a_partly_weighted_focal_loss_is_refused():
-    def loss(z, y):
-        return ((1 - z.softmax(1)[torch.arange(len(y)), y]) ** 2 * per_row(z, y)).mean()
-
-    with pytest.raises(RuntimeError, match="only part of it"):
-        fit(WithLoss(loss), new_callback())
-
-
 def distilled(z):
     return F.cross_entropy(z, (2 * z.detach().roll(1, 1)).softmax(1))
 
 
 def test_a_distillation_loss_is_left_alone_and_named():
-    with pytest.warns(UserWarning) as caught:
+    with pytest.warns(UserWarning, match="not on the batch's labels"):
         assert_trains_as_by_hand(
             WithLoss,
             lambda z, y: distilled(z) + F.cross_entropy(z, y),
             lambda z, y, w: distilled(z) + plain_by_hand(z, y, w),
         )
-    messages = " ".join(str(warning.message) for warning in caught)
-    assert "not on the batch's labels" in messages
-    assert "another term on the same logits" in messages
 
 
 @pytest.mark.filterwarnings("error:.*(reweighted|unweighted)")

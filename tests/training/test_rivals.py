@@ -101,8 +101,6 @@ def ce(logits, y):
 
 
 SETTLED = {
-    "light loss first": lambda m, x, y: 0.3 * ce(m.other(x), y) + ce(m.model(x), y),
-    "light loss last": lambda m, x, y: ce(m.model(x), y) + ce(m.other(x), y) / 3,
     "equal losses": lambda m, x, y: ce(m.other(x), y) + ce(z := m.model(x), y) + accuracy(z, y),
     "teacher": lambda m, x, y: F.mse_loss(z := m.model(x), m.other(x)) + accuracy(z, y),
     "forward": lambda m, x, y: F.mse_loss(m(x), m.other(x)),
@@ -126,6 +124,7 @@ def test_the_output_that_the_step_predicts_with_is_estimated_on_and_corrected(na
         lambda m, x, y: ce(m.model(x) + m.other(x), y),
         lambda m, x, y: accuracy(m(x.flip(1)) + m(x), y),
         lambda m, x, y: ce(m.model(x), y) + ce(m.other(x), y),
+        lambda m, x, y: ce(m.model(x), y) + ce(m.other(x), y) / 3,  # a factor is no evidence
         lambda m, x, y: cross_entropy(m.model(x), y) + cross_entropy(m.other(x), y),
     ],
 )

@@ -14,7 +14,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from labelshift_torch.training import census
+from labelshift_torch.engine import label_counts
 
 from .helpers import (
     UNIFORM,
@@ -108,8 +108,8 @@ def test_listed_labels_spare_reading_the_rows():
 
 
 def test_a_large_opaque_data_set_is_sampled_and_then_counted(monkeypatch):
-    monkeypatch.setattr(census, "ROWS_READ", 0)
-    monkeypatch.setattr(census, "ROWS_READ_A_CLASS", 50)
+    monkeypatch.setattr(label_counts, "ROWS_READ", 0)
+    monkeypatch.setattr(label_counts, "ROWS_READ_A_CLASS", 50)
     weights, callback = first_weights(DataLoader(Opaque(), 64))
     assert_close(expected_prior() / weights, TAILED, 0.06)
     assert_close(callback.estimate.source_prior, TAILED)
@@ -162,13 +162,3 @@ def test_weights_average_one_over_the_training_rows_when_a_class_has_none(stream
     assert_close(callback.weights[y].mean(), 1, 0.01)
     assert_close(callback.weights[0], 1, 0.01)
     assert callback.weights[1] > 5 * callback.weights[2]
-
-
-@pytest.mark.parametrize("balancing", [True, False])
-def test_class_weights_that_undo_the_imbalance_are_named(balancing, recwarn):
-    class Weighted(Classifier):
-        def loss(self, logits, y):
-            return F.cross_entropy(logits, y, torch.tensor(TAILED) ** (-1 if balancing else 1))
-
-    fit(Weighted(), new_callback(), train=loader(X, Y), max_epochs=1)
-    assert any("a second time" in str(warning.message) for warning in recwarn) == balancing

@@ -494,12 +494,14 @@ def test_a_step_that_needs_its_epoch_to_have_started():
     assert_close(callback.history[0] / 3, SHIFTED, 0.06)
 
 
-def test_pixels_that_move_together_do_not_hold_the_weights():
+def test_pixels_that_move_together_count_as_one_row():
     def images(x, y):
         pixels = x[:, :, None, None] + 0.01 * torch.arange(100.0).reshape(10, 10)
         return pixels, y[:, None, None].expand(-1, 10, 10)
 
     val, target = images(*rows(45, seed=1)), images(*rows(45, SHIFTED, 2))[0]
     callback = validated(PerPosition(), loader(*val), target=target)
-    assert callback.estimate.label_shift_test.p_value < 0.01
+    assert not callback.estimate.label_shift_test.rejects
     assert callback.weights[0] > 1.5
+    low, high = callback.estimate.interval()
+    assert (high - low).min() > 0.15  # as of 45 rows, and not of 4,500

@@ -1,0 +1,1 @@
+"""Finding a step's logits and labels, and reading batches through them."""

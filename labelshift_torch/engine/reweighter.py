@@ -1,0 +1,426 @@
+"""The engine under every training loop."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..calibration.correction import Corrector
+from ..core.classes import Classes, ClassNames
+from ..core.inputs import INPUTS, Array, as_prior, as_tensor, check_choice
+from ..core.rows import Rows
+from ..core.storage import Record, State, moved
+from ..diagnostics.samples import at_most
+from ..discovery.host import Hints, Host
+from ..estimators.base import Estimator
+from ..estimators.names import as_estimator
+from ..results.estimate import Estimate
+from ..results.statistics import ShiftStatistics
+from ..reweighting.by_hand import adjusts_logits
+from ..reweighting.gradients import WithScaledGradient
+from ..reweighting.losses import adjustment, row_weights
+from ..tracing.score_form import possible_forms
+from .formats import REWEIGHTER
+from .label_counts import LabelCounts
+from .passes import Passes
+from .policy import damped, over_seen_rows
+from .ranks import Ranks
+from .summaries import metrics, weights_in_words
+from .target import Target
+from .train_mix import LEAST_COUNT, TrainMix
+
+STORED_VALUES = 2**18  # of the validation rows: 1 MB of a checkpoint
+_PLAIN = Record(
+    "weights",
+    "untrained",
+    "applied_weights",
+    "held",
+    "balancing",
+    history="_history",
+    train_prior="_counted_prior",
+)
+_ROWS = Record("values", "num_classes", "classes", "labels")
+
+
+def as_given(rows: Rows, inputs: str) -> tuple[Tensor, Any]:
+    """Kept rows as scores of the kind `inputs`, and their labels."""
+    return rows.dense() if inputs == "logits" else rows.dense().exp(), rows.labels
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"labelshift_torch: {message}", stacklevel=2)
+
+
+class Reweighter:
+    """Estimates the target's class mix while a model trains, and weights the training for it.
+
+    It knows no Trainer. Call `update` before each epoch and pass the logits through `weigh`, or
+    feed it rows yourself with `update_source`, `update_target` and `compute`. Under
+    torch.distributed, every rank makes the same calls and gets the same weights.
+
+    Args:
+        method: An estimator's name, or an estimator object.
+        reweight: True weights each row by β, "logits" takes log β off the logits, and False
+            leaves training as it is.
+        shrink: Shrink the weights toward 1 by their own noise, and damp them between estimates.
+        check: Where more than the class mix has changed, "hold" draws the weights back toward 1
+            and warns, "warn" only warns, and "off" does not run the check.
+        train_prior: The training mix [K], as shares or counts, if it is not to be counted.
+        inputs: "logits" or "probabilities", for the rows that you feed it.
+        class_names: Names [K] for the report.
+        seed: Seeds its own sampling. Training's random streams are never touched.
+        distributed: False keeps it to this process, even if there is a process group.
+
+    Attributes:
+        estimate: The method's latest `Estimate`, or None before the first.
+        weights: The weights [K] that training uses, or None before the first estimate.
+        held: Whether the check has drawn them back.
+
+    Raises:
+        ValueError: If an argument is none of its choices.
+
+    Example:
+        >>> reweighter = Reweighter(shrink=False)
+        >>> reweighter.update_source([[2.0, -2.0], [-2.0, 2.0]], [0, 1])
+        >>> reweighter.update_target([[2.0, -2.0]] * 3 + [[-2.0, 2.0]])
+        >>> reweighter.compute().weights
+        tensor([1.5000, 0.5000], dtype=torch.float64)
+    """
+
+    def __init__(
+        self,
+        method: str | Estimator = "bbse",
+        reweight: bool | str = True,
+        *,
+        shrink: bool = True,
+        check: str = "hold",
+        train_prior: Array | None = None,
+        inputs: str = "logits",
+        class_names: ClassNames | None = None,
+        seed: int = 0,
+        distributed: bool = True,
+    ) -> None:
+        check_choice(check, "check", ("warn", "hold", "off"))
+        check_choice(inputs, "inputs", INPUTS[:2])
+        self.method, self.adjusts_logits = as_estimator(method), adjusts_logits(reweight)
+        self.reweight, self.shrink, self.check, self.inputs = reweight, shrink, check, inputs
+        self.train_prior, self.class_names = train_prior, class_names
+        self.seed, self.ranks = int(seed), Ranks(distributed)
+        self.estimate: Estimate | None = None
+        self.weights: Tensor | None = None
+        self.held = False
+        self.applied_weights: Tensor | None = None  # the β that the model has been trained with
+        self.validation_rows: Rows | None = None  # behind the latest estimate or calibration
+        self._statistics: ShiftStatistics | None = None
+        self._passes: Passes | None = None
+        self._device = torch.device("cpu")
+        self.restart(same_model=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_passes": None, "_statistics": None}
+
+    def restart(self, same_model: bool) -> None:
+        """Begin another training run: forget the history and the training labels."""
+        self.applied_weights = self.applied_weights if same_model else None
+        self.untrained: list[int] = []  # classes with no training row
+        self.balancing = 0.0  # how far the loss undoes the training mix, from 0 to 1
+        self.mix: TrainMix | None = None
+        self._history: list[Tensor] = []
+        self._counted_prior: Tensor | None = None
+        self._named_untrained: set[int] = set()
+
+    @property
+    def history(self) -> Tensor:
+        """The weights after each estimate of this training run: [estimates, K]."""
+        return (
+            torch.stack(self._history) if self._history else torch.zeros(0, 0, dtype=torch.float64)
+        )
+
+    def update(
+        self,
+        model: nn.Module,
+        val_loader: Any,
+        target: Any,
+        train_loader: Any = None,
+        *,
+        logits_fn: Callable[[Any, Any], Any] | None = None,
+        labels_fn: Callable[[Any], Any] | None = None,
+        mask_fn: Callable[[Any], Any] | None = None,
+    ) -> Estimate:
+        """Run `model` over the validation rows and the target, and `compute`.
+
+        The model is left as it was, in mode and state. Logits and labels are found as the
+        callbacks find them; `LabelShiftCallback` documents `target` and the three functions.
+
+        Args:
+            train_loader: Its class mix is read once. Without it, the labels given to `weigh` tell.
+
+        Raises:
+            ValueError: If logits or labels cannot be found, or a row is bad.
+        """
+        inputs = self.inputs if self.inputs != "logits" else None
+        model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        if self._passes is None or self._passes.reader.host.module is not model:
+            self._passes = Passes(self, Host(model), Hints(logits_fn, labels_fn, mask_fn, inputs))
+        self._passes.read_source(val_loader)
+        self._passes.read_target(Target(target, self.ranks, self.seed, like=val_loader))
+        if train_loader is not None:
+            self._passes.read_training_labels(train_loader)
+        if self.mix is not None:
+            self.mix.has_had_last_batch = train_loader is None
+        return self.compute()
+
+    def update_source(self, logits: Array, labels: Array, mask: Array | None = None) -> None:
+        """Add held-out source rows: logits [n, K] or [n, tokens, K], and labels without the K."""
+        self._collecting(logits).update_source(logits, labels, mask)
+
+    def update_target(self, logits: Array, mask: Array | None = None) -> None:
+        """Add target rows, shaped as for `update_source`. `mask` marks the rows that count."""
+        self._collecting(logits).update_target(logits, mask)
+
+    def update_train(self, labels: Tensor, ignore_index: int | None = -100) -> None:
+        """Count training labels, as `weigh` does. With `ignore_index=None` they are counts [K]."""
+        self.applied_weights = self.weights if self.reweight else None
+        self.mix_of(len(self.required().weights)).add(labels, ignore_index)
+
+    def expect_train(self, counts: LabelCounts | None, classes: int) -> None:
+        """Take this rank's reading of the training loader."""
+        self.mix_of(classes).expect(counts)
+
+    def mix_of(self, classes: int) -> TrainMix:
+        if self.mix is None or self.mix.classes != classes:
+            self.mix = TrainMix(classes, self.ranks)
+        return self.mix
+
+    def reset(self, inputs: str | None = None) -> None:
+        """Drop the rows added since the last `compute`; the next are of the kind `inputs`."""
+        self._statistics, self.inputs = None, inputs or self.inputs
+
+    def _collecting(self, logits: Array) -> ShiftStatistics:
+        if self._statistics is None:
+            scores = as_tensor(logits, "logits")
+            classes, self._device = (
+                max(2, scores.shape[-1]) if scores.ndim > 1 else 2,
+                scores.device,
+            )
+            self._statistics = ShiftStatistics(
+                classes, self.method, self.inputs, True, self.seed, class_names=self.class_names
+            )
+            self._statistics.names.update(
+                source="the validation logits", target="the target logits"
+            )
+            self._statistics.label_names.update(source="the validation labels")
+        return self._statistics
+
+    def _merged(self) -> ShiftStatistics:
+        """All ranks' rows since the last call, with the kept validation rows if they have none."""
+        merged, self._statistics = self._statistics, None
+        if self.ranks.count > 1:
+            states, merged = self.ranks.gathered(merged.state_dict() if merged else None), None
+            for state in filter(None, states):
+                part = ShiftStatistics.from_state_dict(state, self.method, self._device)
+                merged = part if merged is None else merged.merge(part)
+        if merged is None:
+            raise ValueError("there are no rows in the target or in validation; add some first")
+        if not merged.source_count and (rows := self.validation_rows) is not None:
+            for start in range(0, len(rows), 1024):
+                merged.update_source(*as_given(rows[start : start + 1024], self.inputs))
+        return merged
+
+    def compute(self, training: bool = True) -> Estimate:
+        """Estimate from the rows added since the last call, which are then dropped.
+
+        With only target rows, the last validation rows serve again.
+
+        Args:
+            training: False leaves `weights` as they are, for a target that is only corrected.
+
+        Raises:
+            ValueError: If a side has no rows or a bad row. The last weights then stay.
+        """
+        statistics = self._merged()
+        if self.weights is not None and len(self.weights) != statistics.num_classes:
+            self.restart(same_model=False)
+            self.weights = None
+        with torch.inference_mode(False):
+            estimate = statistics.estimate(
+                train_prior=self._prior(statistics.classes, None),
+                applied_weights=self.applied_weights,
+            )
+            test = None if self.check == "off" else estimate.label_shift_test
+            held = test is not None and test.is_serious and self.check == "hold"
+            if training or self.weights is None:
+                self.weights = self._safe_weights(
+                    estimate, held, damp=self.applied_weights is not None and bool(self._history)
+                )
+                self._history.append(self.weights.cpu())
+        self.estimate, self.held = estimate, held
+        self.validation_rows = estimate.evidence.source if estimate.evidence else None
+        if test is not None and test.rejects:
+            action = 'That could cost accuracy, so the weights are held at 1, but for check="warn".'
+            _warn(
+                "the target is not a mixture of the validation classes: more than the class mix "
+                f"has changed (see report()). {action if held else 'The weights may be off.'}"
+            )
+        self._warn_of(estimate.unestimated, "have no validation rows and keep a weight of 1")
+        return estimate
+
+    def recalibrate(self) -> bool:
+        """Keep the mix, but calibrate on the source rows just added. Returns if they are new."""
+        statistics, old = self._merged(), self.validation_rows
+        with torch.inference_mode(False):
+            rows = self.validation_rows = statistics.source_evidence(None).source
+            is_new = (
+                old is None
+                or rows is None
+                or old.values.shape != rows.values.shape
+                or not torch.allclose(old.values.to(rows.values), rows.values, 1e-4, 1e-4)
+            )
+            if is_new and self.estimate is not None:
+                self.estimate = self.estimate.recalibrated(statistics)
+        return is_new
+
+    def follow_train_mix(self, balancing: float | None = None) -> None:
+        """Keep β relative to the training mix, where that changes between estimates."""
+        estimate = self.required()
+        self.balancing = self.balancing if balancing is None else balancing
+        guess = estimate.source_prior if self._counted_prior is None else None
+        prior = self._prior(estimate.classes, guess)
+        if prior is not None and not torch.allclose(
+            prior, estimate.source_prior.cpu().double(), 1e-6, 0
+        ):
+            estimate = estimate.relative_to(prior)
+            self.estimate, self.weights = estimate, self._safe_weights(estimate, self.held, False)
+        untrained = set(self.untrained) - set(estimate.unestimated) - self._named_untrained
+        if self.reweight and self.mix is not None and self.mix.saw_all_rows:
+            self._named_untrained |= untrained
+            self._warn_of(
+                sorted(untrained),
+                "have validation rows but no training row, so no weight can teach them. They keep "
+                "a weight of 1, and the others average 1",
+            )
+
+    @property
+    def data_prior(self) -> Tensor | None:
+        """The mix [K] of the training rows, before any balancing by the loss, if it is known."""
+        if self.train_prior is None or self.estimate is None:
+            return self._counted_prior
+        return as_prior(self.train_prior, "train_prior", self.estimate.classes).cpu()
+
+    def _prior(self, classes: Classes, guess: Tensor | None) -> Tensor | None:
+        if self.train_prior is not None:
+            prior = as_prior(self.train_prior, "train_prior", classes).cpu()
+        else:
+            if self.mix is not None and (counts := self.mix.counts(guess)) is not None:
+                self.untrained = (counts == 0).nonzero()[:, 0].tolist()
+                counts = counts.where(counts > 0, LEAST_COUNT)
+                self._counted_prior = counts / counts.sum()
+            if (prior := self._counted_prior) is None:  # type: ignore[assignment]
+                return None
+        balanced = prior ** (1 - self.balancing) * (prior > 0)
+        return balanced / balanced.sum()
+
+    def _safe_weights(self, estimate: Estimate, held: bool, damp: bool) -> Tensor:
+        prior = estimate.source_prior
+        weights = over_seen_rows(
+            estimate.safe_weights if self.shrink else estimate.weights, prior, self.untrained
+        )
+        if damp and self.shrink and self.weights is not None:
+            weights = damped(weights, prior, self.weights, self.required().source_prior)
+            weights = over_seen_rows(weights, prior, self.untrained)
+        if not weights.isfinite().all():
+            raise ValueError("the estimated weights are not finite")
+        return moved(torch.ones_like(weights) if held else weights, weights.device)
+
+    def _warn_of(self, classes: list[int], fault: str) -> None:
+        if classes:
+            names = self.required().class_names
+            _warn(f"{len(classes)} classes {fault}: " + ", ".join(names[k] for k in classes[:10]))
+
+    def weigh(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """`logits`, such that any loss that sums over their rows trains as if weighted by β.
+
+        The values stay as they are, and each row's gradient is multiplied by its label's weight.
+        For soft labels, as under mixup, and with `reweight="logits"`, log β is taken off instead.
+
+        Args:
+            logits: [n, K], [n, tokens, K] or [n, K, ...]; or one logit for each label.
+            labels: Class indices, with any other value for rows to leave out, or soft labels.
+
+        Raises:
+            RuntimeError: If there is no estimate yet.
+            ValueError: If there is not one row of logits for each label.
+        """
+        classes = len(self.required().weights)
+        form = next((f for f in possible_forms(logits, labels) if f.num_classes == classes), None)
+        if form is None or self.weights is None:
+            raise ValueError(
+                f"logits must hold {classes} scores for each label; got shapes "
+                f"{list(logits.shape)} and {list(labels.shape)}"
+            )
+        soft = form.is_one_hot(labels, logits)
+        self.update_train(*((form.rows(labels).sum(0), None) if soft else (labels, -100)))
+        weights = self.weights.to(torch.promote_types(logits.dtype, torch.float32)).to(
+            logits.device
+        )
+        if not self.reweight:
+            return logits
+        if soft or self.adjusts_logits:
+            return replace(form, inputs=self.inputs).shifted(logits, adjustment(weights))
+        return WithScaledGradient.apply(logits, form.spread(row_weights(labels, weights), logits))
+
+    def required(self) -> Estimate:
+        """`estimate`, or a RuntimeError if there is none yet."""
+        if self.estimate is None:
+            raise RuntimeError("There is no estimate yet. Train or validate first, or call update.")
+        return self.estimate
+
+    def corrector(self) -> Corrector:
+        """`correct` as a plain module."""
+        return self.required().corrector(shifted=not self.held)
+
+    def correct(self, logits: Array) -> Tensor:
+        """The target's log-probabilities [n, K] from the model's logits [n, K]."""
+        log_probs = self.required().correct(logits)
+        if not self.held:
+            return log_probs
+        undone = self.corrector().log_prior - self.required().corrector().log_prior
+        return (log_probs + undone.to(log_probs)).log_softmax(-1)
+
+    def metrics(self) -> dict[str, float]:
+        """Figures to log, under names that begin with `label_shift/`."""
+        return metrics(self.required(), self.weights, self.validation_rows)
+
+    def report(self) -> str:
+        """The estimate's report, and the weights that training really uses."""
+        return "\n\n".join([self.required().report(), weights_in_words(self)])
+
+    def state_dict(self) -> State:
+        """CPU tensors and builtins, which `torch.load` reads with `weights_only=True`."""
+        rows = self.validation_rows
+        if rows is not None:
+            rows = at_most(rows, STORED_VALUES // rows.values.shape[1], self.seed)
+        return REWEIGHTER.write(
+            {
+                **_PLAIN.write(self),
+                "estimate": self.estimate and self.estimate.state_dict(),
+                "label_counts": self.mix and self.mix.state_dict(),
+                "validation_rows": None if rows is None else _ROWS.write(rows),
+            }
+        )
+
+    def load_state_dict(self, state: State) -> None:
+        """Take up what `state_dict` gave. Raises ValueError for anything else."""
+        state = moved(REWEIGHTER.read(state), "cpu")
+        vars(self).update(_PLAIN.read(state))
+        self.estimate = state["estimate"] and Estimate.from_state_dict(state["estimate"])
+        self.inputs = self.inputs if self.estimate is None else self.estimate.inputs
+        self.validation_rows = state["validation_rows"] and Rows(
+            **_ROWS.read(state["validation_rows"])
+        )
+        self.mix = None
+        if (counts := state["label_counts"]) is not None:
+            self.mix_of(len(counts["so_far"])).load_state_dict(counts)

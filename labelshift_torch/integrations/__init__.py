@@ -1,0 +1,1 @@
+"""Lightning and Transformers. Nothing else in the package, but its studies, imports either."""

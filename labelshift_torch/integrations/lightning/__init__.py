@@ -1,0 +1,1 @@
+"""The callbacks for Lightning's Trainer."""

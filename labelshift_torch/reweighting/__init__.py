@@ -1,0 +1,1 @@
+"""Putting β into a training step."""

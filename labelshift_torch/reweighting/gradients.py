@@ -1,0 +1,80 @@
+"""Weighting rows by scaling their gradient at the logits, which suits any sum over rows."""
+
+from collections.abc import Container, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+Node = Any  # of the autograd graph
+
+
+def upstream(start: Node, stops: Container[Node]) -> set[Node]:
+    """The nodes that a backward pass from `start` reaches, if it goes no further than `stops`."""
+    seen, pending = set(), [start]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if node not in stops:
+                pending += [parent for parent, _ in node.next_functions]
+    return seen
+
+
+def scale_gradient(edge: GradientEdge, factors: Tensor) -> Any:
+    """In each backward pass, multiply the gradient at `edge` by `factors`. Returns a handle."""
+    return _edit_gradient(edge, lambda gradient: gradient * factors)
+
+
+def scale_gradient_but_for(
+    edge: GradientEdge, factors: Tensor, loss: Tensor, settled: Iterable[Node]
+) -> None:
+    """As `scale_gradient`, but what flows from `loss` through the `settled` nodes is left alone.
+
+    The other part is found by a backward pass of its own, from the loss to the logits only.
+    """
+    others: list[Tensor] = []
+    measuring = False
+
+    def measure(scale: Tensor) -> None:
+        nonlocal measuring
+        if not measuring:
+            with ExitStack() as hooks:
+                for node in settled:
+                    hooks.enter_context(node.register_prehook(_blocked))
+                measuring = True
+                others[:] = torch.autograd.grad(loss, [edge], scale, retain_graph=True)
+                measuring = False
+
+    loss.register_hook(measure)  # only now is the loss's scale known, as under float16
+    _edit_gradient(edge, lambda g: g + (factors - 1) * others.pop() if others else g)
+
+
+def _blocked(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if part is None else torch.zeros_like(part) for part in gradients)
+
+
+def _edit_gradient(edge: GradientEdge, edit: Any) -> Any:
+    index = edge.output_nr  # the hook must not hold its own node, or the graph would never be freed
+
+    def hook(gradients: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if (gradient := gradients[index]) is None:
+            return None
+        return (*gradients[:index], edit(gradient).to(gradient.dtype), *gradients[index + 1 :])
+
+    return edge.node.register_prehook(hook)
+
+
+class WithScaledGradient(torch.autograd.Function):
+    """The identity, whose gradient is multiplied by `factors`."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, factors: Tensor) -> Tensor:
+        ctx.save_for_backward(factors)
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return (gradient * ctx.saved_tensors[0]).to(gradient.dtype), None

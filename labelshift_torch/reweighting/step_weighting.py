@@ -1,0 +1,318 @@
+"""Weighting a whole training step, whatever its loss.
+
+torch's own cross-entropies are weighted where they are called. Whatever else reaches the logits
+is found in the autograd graph before each backward pass, and is weighted there, row by row. Rows
+that mix several labels have no one weight, so their logits are adjusted by −log β instead.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn import functional
+
+from ..tracing.isolation import eager
+from ..tracing.loss_call import LossCall
+from ..tracing.nested import Path, tensors
+from ..tracing.score_form import ScoreForm, possible_forms
+from ..tracing.tape import Meeting, Origins, Output
+from ..tracing.wrapping import Around, Wrapped, submodules
+from .compiling import compiled_forwards
+from .gradients import Node, scale_gradient, scale_gradient_but_for, upstream
+from .loss_weighting import BY_HAND, EXEMPT, OTHER_TASK, WEIGHTED, LossWeighting, running
+from .losses import adjustment, row_weights
+
+_MAKING_LOGITS = (functional.linear, functional.interpolate)  # as a step may, outside any module
+_OTHER_LABELS = (
+    "The step has a loss over as many classes that is not on the batch's labels, as far as they "
+    "were found. If that is the class loss, pass labels_fn=lambda batch: ..., which returns them. "
+)
+
+
+class Expected(NamedTuple):
+    """What validation has shown of the logits."""
+
+    form: ScoreForm
+    outlets: dict[str, ScoreForm]
+
+
+class Logits(NamedTuple):
+    """An output of this step that met the labels in a loss, and one label for each of its rows."""
+
+    scores: Tensor
+    form: ScoreForm
+    labels: Tensor
+    part: Path | None  # of the batch, where `labels` are that
+
+
+class StepWeighting(LossWeighting):
+    """`run` weights one step of `module`."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        weights: Tensor,
+        adjust_logits: bool,
+        expected: Expected | None,
+        compiler: Any = None,
+    ) -> None:
+        super().__init__(weights, adjust_logits)
+        self._module, self._expected, self._parts = module, expected, []  # type: ignore[var-annotated]
+        self._adjusted = dict(expected.outlets) if adjust_logits and expected else {}
+        self._in_network, self._has_warned, self._compiler = False, False, compiler
+        self.on_loss: Callable[[Tensor], None] | None = None
+        self.given_labels: Callable[[], Tensor] | None = None  # by the user's `labels_fn`
+        self.follow_module()
+
+    def follow_module(self) -> None:
+        """Take note of submodules that were added or replaced."""
+        parts = submodules(self._module)
+        if list(parts.values()) != self._parts:
+            self._parts, self._compiled = (
+                list(parts.values()),
+                compiled_forwards(self._module, self._compiler),
+            )
+            networks = [(n, p) for n, p in parts.items() if next(p.parameters(), None) is not None]
+            self._networks = Wrapped("forward", [(p, self._around(n)) for n, p in networks])
+
+    def rewind(self) -> None:
+        super().rewind()
+        self.labels: dict[Path, Tensor] = {}
+        self._outputs: dict[Output, tuple[Tensor, Node, int]] = {}
+        self._calls: Counter[str] = Counter()
+        self._adjusted_outputs: set[Output] = set()
+        self._scaled: set[Node] = set()
+        self._trains_weighted = self._trains_unweighted = False
+
+    def run(
+        self, step: Callable[[], Any], labels: dict[Path, Tensor], loss_of: Callable[[Any], Any]
+    ) -> tuple[Any, list[tuple[Tensor, int | None]]]:
+        """`step`'s result, and the labels that reached its loss, as `seen_labels` gives them.
+
+        `labels` are the batch's. `loss_of` gives the loss that the caller will back-propagate, if
+        the step does not do that itself.
+        """
+        self.labels, token = labels, running.set(self)
+        for path, part in labels.items():
+            self.mark(part, Origins(frozenset([path])))
+        try:
+            with self._networks, self:
+                if not self._compiled:
+                    result = step()
+                else:  # the networks stay compiled, and only the step's own code is not
+                    with eager():
+                        result = step()
+            if isinstance(loss := loss_of(result), Tensor):
+                self._before_backward(loss)
+            if self._trains_unweighted and not self._trains_weighted:
+                raise RuntimeError(
+                    "No loss was reweighted in this training step: it has none on both the "
+                    f"batch's labels and a module's scores for {len(self.weights)} classes. "
+                    f"{_OTHER_LABELS if OTHER_TASK in self.settled.values() else ''}{BY_HAND}"
+                )
+            if OTHER_TASK in self.settled.values() and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"{_OTHER_LABELS}Else, it is left unweighted, as `unweighted` would.",
+                    stacklevel=1,
+                )
+            return result, self.seen
+        finally:
+            running.reset(token)
+            self.rewind()
+
+    def _around(self, name: str) -> Around:
+        def around(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self._in_network or not self.pause():
+                return forward(*args, **kwargs)
+            try:
+                adjusted = len(self._adjusted_outputs)
+                if self._takes_labels(args, kwargs):  # so its loss may be inside
+                    with self:
+                        output = forward(*args, **kwargs)
+                else:
+                    self._in_network = True
+                    output = self._compiled.get(name, forward)(*args, **kwargs)
+                return self._noted(name, output, adjusted < len(self._adjusted_outputs))
+            finally:
+                self._in_network = False
+                self.__enter__()
+
+        return around
+
+    def _takes_labels(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        is_first = len(self.operations) == len(self.labels) == len(args) == 1 and not kwargs
+        if is_first and isinstance(args[0], Tensor):  # the usual call, which needs no search
+            return args[0] is self.operations[0].result
+        return any(self.origins(part).parts for part in tensors([*args, kwargs]).values())
+
+    def _noted(self, name: str, output: Any, is_adjusted: bool = False) -> Any:
+        form, occurrence = self._adjusted.get(name), self._calls[name]
+        self._calls[name] += 1
+        if form is not None and not is_adjusted and not self.exempting and form.fits(output):
+            scores, is_adjusted = form.scores(output), True
+            output = form.replaced(output, form.shifted(scores, adjustment(self.weights)))
+        for path, part in tensors(output).items():
+            if self.exempting:
+                self.settle(part, EXEMPT)
+            elif part.ndim and not any(part is known[0] for known in self._outputs.values()):
+                key = Output(name, occurrence, path)
+                self._outputs[key] = part, part.grad_fn, part.output_nr
+                self.mark(part, Origins(outputs=frozenset([key])))
+                if is_adjusted and (form is None or path == form.path):
+                    self._adjusted_outputs.add(key)
+        return output
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.backward:
+            self._before_backward(args[0])
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func in _MAKING_LOGITS and not torch.compiler.is_compiling():
+            self._noted(f"{func.__name__}()", result, self.is_adjusted(args[0] if args else result))
+        return result
+
+    def has_our_classes(self, call: LossCall) -> bool:
+        if call.binary and self._expected is not None:
+            return self._expected.form.class_dim is None
+        return super().has_our_classes(call)
+
+    def is_on_the_labels(self, call: LossCall) -> bool:
+        target, earlier = call.target, self.class_losses
+        if self._expected is None:
+            if any(c.input is not call.input and not c.target.equal(target) for c in earlier):
+                raise RuntimeError(
+                    "This training step has several losses on different labels, and it cannot be "
+                    "told which are the class labels. Compute the other losses inside "
+                    "`with labelshift_torch.unweighted():`."
+                )
+            return True
+        if len(self.labels) != 1:  # as with several loaders: then the logits must be known too
+            if not self._is_the_classifier(self.origins(call.input).outputs):
+                return False
+            if not self.labels:
+                return True
+        if any(target is part for part in self.labels.values()) or self.origins(target).parts:
+            return True
+        # Labels that went through NumPy, or that the loader has paired for mixup.
+        paired = any(other.input is call.input for other in earlier)
+        arranged = (lambda y: y.flatten().sort().values) if paired else Tensor.flatten
+        return any(arranged(target).equal(arranged(y.to(target))) for y in self.labels.values())
+
+    def _is_the_classifier(self, outputs: frozenset[Output]) -> bool:
+        outlets = self._expected.outlets if self._expected else {}
+        return not outlets or any(output.site in outlets for output in outputs)
+
+    def is_adjusted(self, values: Tensor) -> bool:
+        adjusted = self._adjusted_outputs
+        return bool(adjusted) and not adjusted.isdisjoint(self.origins(values).outputs)
+
+    def checkpointed_loss(self, call: LossCall) -> Tensor:
+        return call.run()  # and is weighted at the logits
+
+    def _before_backward(self, loss: Tensor) -> None:
+        if (start := loss.grad_fn) is None:
+            return
+        if self.on_loss is not None:
+            self.on_loss(loss)
+        if self.settled.get(start) == WEIGHTED:  # the usual step
+            self._trains_weighted = True
+            return
+        # An output that was changed in place, or came from a checkpoint, has a later node too.
+        nodes = [n for part, first, _ in self._outputs.values() for n in (first, part.grad_fn)]
+        reached = upstream(start, {*self.settled, *(node for node in nodes if node is not None)})
+        settled = reached & self.settled.keys()
+        is_weighted = any(self.settled[node] == WEIGHTED for node in settled)
+        is_weighted |= self.has_weighted and WEIGHTED not in self.settled.values()  # if compiled
+        for key, (part, first, index) in self._outputs.items():
+            if first in reached or part.grad_fn in reached:
+                early = first is not None and (
+                    first in reached or first in upstream(part.grad_fn, {first})
+                )
+                edge = GradientEdge(first, index) if early else get_gradient_edge(part)
+                if edge.node not in self.settled:
+                    is_weighted |= self._weigh_at(key, edge, loss, settled, is_weighted)
+        self._trains_weighted |= is_weighted
+        self._trains_unweighted |= not is_weighted and not self.is_all_exempt(loss)
+
+    def _weigh_at(
+        self, key: Output, edge: GradientEdge, loss: Tensor, settled: set[Node], others: bool
+    ) -> bool:
+        """Weight what reaches an output unweighted, if it is logits. `others` are weighted."""
+        meetings = [m for m in self.meetings() if key in m.of_scores.outputs]
+        if not meetings and (
+            others or self.settled or not self._is_the_classifier(frozenset([key]))
+        ):
+            return False
+        logits = self.logits_at(key, meetings)
+        if logits is None:
+            return False
+        scores, form, labels, _ = logits
+        soft = form.is_one_hot(labels, scores)
+        rows = form.rows(labels) if soft else labels.reshape(-1)
+        if not self.seen:
+            kept = [m.labels for m in meetings if not m.of_labels.changed]
+            self.seen.append(
+                (rows.sum(0), None) if soft else (min([rows, *kept], key=Tensor.numel), -100)
+            )
+        if key in self._adjusted_outputs or edge.node in self._scaled:
+            return True
+        if any(m.of_labels.permuted for m in meetings) or _are_mixed(rows):
+            self._adjusted[key.site] = form
+        weights = self.weights_for(scores)
+        if soft:
+            rows = rows - rows.amin(1, keepdim=True)  # without any label smoothing
+            factors = rows.to(weights) @ weights / rows.sum(1).clamp(min=1e-6)
+        else:
+            factors = row_weights(rows.round() if rows.is_floating_point() else rows, weights)
+        factors = form.spread(factors, scores)
+        if any(edge.node in upstream(node, {edge.node}) for node in settled):
+            scale_gradient_but_for(edge, factors, loss, settled)
+        else:
+            scale_gradient(edge, factors)
+            self._scaled.add(edge.node)
+        return True
+
+    def logits_at(self, key: Output, meetings: list[Meeting]) -> Logits | None:
+        """The batch's labels where they fit this output's rows, else those that the loss took."""
+        scores, parts = self._outputs[key][0], {p for m in meetings for p in m.of_labels.parts}
+        if len(self.labels) > 1 and not self._is_the_classifier(frozenset([key])):
+            return None
+        given: list[tuple[Path | None, Tensor]] = [
+            (path, labels) for path, labels in self.labels.items() if path in parts or not meetings
+        ]
+        if self.given_labels is not None and len(self.labels) < 2:
+            given = [(None, self.given_labels())]
+        given += [(None, m.labels) for m in meetings if not m.of_labels.changed]
+        expected = self._expected and self._expected.form
+        for part, labels in given:
+            forms = [
+                f for f in possible_forms(scores, labels) if f.num_classes == len(self.weights)
+            ]
+            if expected is not None:
+                forms = [f for f in forms if (f.class_dim is None) == (expected.class_dim is None)]
+                forms.sort(key=lambda form: form.class_dim != expected.class_dim)
+            if forms:
+                outlet = self._expected and self._expected.outlets.get(key.site)
+                inputs = outlet.inputs if outlet else "logits"
+                form = ScoreForm(key.path, forms[0].class_dim, len(self.weights), inputs)
+                return Logits(scores, form, labels, part)
+        return None
+
+    def all_logits(self) -> list[Logits]:
+        """Every output of the running step that met the labels as class scores."""
+        met = {
+            key: [m for m in self.meetings() if key in m.of_scores.outputs] for key in self._outputs
+        }
+        found = (self.logits_at(key, meetings) for key, meetings in met.items() if meetings)
+        return [logits for logits in found if logits is not None and logits.scores.requires_grad]
+
+
+def _are_mixed(rows: Tensor) -> bool:
+    """Whether soft labels [n, K] name two classes in some row, beyond label smoothing."""
+    if rows.ndim == 1 or not rows.is_floating_point():
+        return False
+    return bool((rows.topk(2).values[:, 1] > rows.amin(1) + 1e-3).any())

@@ -1,0 +1,92 @@
+"""Every use of torch's private API."""
+
+import copy
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import _get_current_function_mode
+from torch.utils.data import DataLoader
+
+_LOSS_NAMES = (
+    "cross_entropy",
+    "nll_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "linear_cross_entropy",
+)
+_FUNCTIONAL = vars(functional)
+
+
+def is_innermost_mode(mode: object) -> bool:
+    return _get_current_function_mode() is mode
+
+
+def torch_loss(function: Any) -> Callable[..., Any] | None:
+    """torch's own classification loss behind `function`, or None if it is no such loss.
+
+    torch names a loss to a mode by its global, which may be someone's wrapper that has already run.
+    """
+    name = next((name for name in _LOSS_NAMES if _FUNCTIONAL.get(name) is function), None)
+    if name is None or getattr(function, "__globals__", None) is _FUNCTIONAL:
+        return function if name else None
+    frame: Any = sys._getframe()
+    while frame is not None and not (
+        frame.f_globals is _FUNCTIONAL and frame.f_code.co_name == name
+    ):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    optional = frame.f_code.co_argcount - 2  # torch passes on all but the deprecated ones
+    return FunctionType(frame.f_code, _FUNCTIONAL, name, (None,) * optional)
+
+
+def is_checkpointed() -> bool:
+    """Whether this code may run again in the backward pass, under activation checkpointing."""
+    if not torch.is_grad_enabled():  # an autograd.Function, unlike no_grad, stops forward mode too
+        return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        return hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
+    try:  # before torch 2.8, hooks show only by refusing to be disabled
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+def compiler_of(module: nn.Module) -> Callable[[Any], Any] | None:
+    """torch.compile with the settings that `module` was compiled with, if it was."""
+    attributes = vars(module)
+    if attributes.get("_compiler_ctx"):  # a LightningModule
+        return attributes["_compiler_ctx"]["dynamo_ctx"]
+    in_place = torch.compile if attributes.get("_compiled_call_impl") else None
+    return attributes.get("dynamo_ctx", in_place)
+
+
+def loader_over(loader: DataLoader, batches: list[Any] | None) -> DataLoader:
+    """A copy of `loader` with its own workers; given `batches` of indices, it yields those."""
+    clone = copy.copy(loader)
+    vars(clone).update(generator=None, _iterator=None)
+    if batches is not None:
+        vars(clone)["sampler" if loader.batch_sampler is None else "batch_sampler"] = batches
+    return clone
+
+
+def unwrapped_loader(loader: Any) -> Any:
+    """The DataLoader inside Fabric's or Accelerate's, without the latter's padded sharding."""
+    loader = vars(loader).get("_dataloader", loader) if hasattr(loader, "__dict__") else loader
+    if isinstance(base := getattr(loader, "base_dataloader", None), DataLoader):
+        loader = loader_over(base, None)
+        if type(loader.batch_sampler).__name__ == "BatchSamplerShard":
+            vars(loader)["batch_sampler"] = getattr(loader.batch_sampler, "batch_sampler")  # noqa: B009
+    return loader
+
+
+def undistributed(sampler: Any) -> Any:
+    """The user's sampler, where Lightning has wrapped it to split it between ranks."""
+    return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)

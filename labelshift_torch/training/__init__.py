@@ -1,1 +1,0 @@
-"""The Lightning callback, and loss weighting for plain PyTorch loops."""
