@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .calibration.correction import correct as correct
     from .core.audit import BadRowError as BadRowError
+    from .decisions.metrics import Performance as Performance
+    from .decisions.ranking import Threshold as Threshold
     from .engine.reweighter import Reweighter as Reweighter
     from .estimators.confusion import RLLS as RLLS
     from .estimators.matching import MMD as MMD
@@ -46,9 +48,11 @@ _HOMES = {
     "LabelShiftCallback": "integrations.lightning.callback",
     "MLLS": "estimators.maximum_likelihood",
     "MMD": "estimators.matching",
+    "Performance": "decisions.metrics",
     "PriorTracker": "streaming.tracker",
     "RLLS": "estimators.confusion",
     "ShiftStatistics": "results.statistics",
+    "Threshold": "decisions.ranking",
     "check_label_shift": "results.array_tests",
     "correct": "calibration.correction",
     "detect_shift": "results.array_tests",

@@ -156,6 +156,9 @@ class Classes:
         readings = self._readings(keys, whole, by_index)
         return next((r for r in readings if None not in r and len(set(r)) == len(r)), None)
 
+    def knows(self, key: object) -> bool:
+        return self._places([key], whole=False) is not None
+
     def with_columns(self, scores: Any, name: str) -> "Classes":
         """These classes, with the column names of `scores` if it is the first data frame."""
         columns = None if self.columns else column_names(scores)

@@ -121,7 +121,7 @@ class Rows:
         return table.gather(1, column[:, None])[:, 0]
 
 
-def _joined(parts: list[Rows]) -> Rows:
+def joined(parts: list[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
 
@@ -168,14 +168,14 @@ class RowSample:
             self.keyed()
         # Many small parts, kept between a model's large outputs, would pin gigabytes of freed heap.
         while len(self._keys) >= JOINED and len(self._keys[-JOINED]) <= 2 * len(self._keys[-1]):
-            self._parts[-JOINED:] = [_joined(self._parts[-JOINED:])]
+            self._parts[-JOINED:] = [joined(self._parts[-JOINED:])]
             self._keys[-JOINED:] = [torch.cat(self._keys[-JOINED:])]
 
     def keyed(self) -> tuple[Rows, Tensor] | None:
         """The sample and its keys, masked rows still among them. No host synchronisation."""
         if not self._parts:
             return None
-        rows, keys = _joined(self._parts), torch.cat(self._keys)
+        rows, keys = joined(self._parts), torch.cat(self._keys)
         self._parts = []
         if len(rows) > self.capacity:
             keys, kept = keys.topk(self.capacity, largest=False, sorted=False)

@@ -19,8 +19,10 @@ from ..diagnostics.bound import weight_error_bound
 from ..diagnostics.intervals import critical_value, ratio_interval, score_interval
 from ..diagnostics.shift_tests import ShiftTest
 from ..estimators.base import Evidence
+from .deciding import Deciding
 from .findings import Findings, calibration_for
 from .formats import CLASSES, ESTIMATE, ESTIMATE_FORMAT
+from .outlook import Outlook, beliefs_of
 from .report import Summary, render
 
 LEAST_WEIGHT = 0.02  # so that no class is trained out of existence
@@ -43,7 +45,7 @@ def checked_train_prior(train_prior: Array, counts: Tensor, classes: Classes) ->
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Estimate:
+class Estimate(Deciding):
     """The target's class mix, the weights that follow from it, and how far to trust them.
 
     `estimate`, `ShiftStatistics.estimate` and `Estimate.load` make one. Vectors are float64 [K] on
@@ -240,6 +242,17 @@ class Estimate:
         corrector, scores = self._corrector(), as_shaped(logits, "logits", self.classes)
         return corrector.exactly(log_probabilities(scores, "logits", self.inputs), scores)
 
+    @property
+    @plain_torch()
+    def _outlook(self) -> Outlook | None:
+        findings = self.findings
+        evidence = findings.changed_model or self.evidence
+        if findings.outlook is None and evidence and evidence.source and self.inputs != "features":
+            corrector = self._corrector()
+            beliefs = beliefs_of(evidence, findings.posterior, corrector, corrector, 0.0)
+            findings.outlook = Outlook(beliefs)
+        return findings.outlook
+
     @plain_torch()
     def relative_to(self, train_prior: Array) -> "Estimate":
         """The same target mix, with weights relative to another training mix [K]."""
@@ -256,6 +269,7 @@ class Estimate:
             copy.copy(self.findings),
         )
         findings.calibration = calibration_for(evidence)
+        findings.changed_model, findings.outlook = evidence, None
         return replace(self, findings=findings)
 
     def _below_chance(self) -> bool:
@@ -293,6 +307,7 @@ class Estimate:
 
     def state_dict(self) -> State:
         """Every result, but none of the rows, as CPU tensors and builtins."""
+        self.findings.outlook = self._outlook
         parts = {"classes": CLASSES.write(self.classes), "findings": self.findings.state()}
         return ESTIMATE_FORMAT.write(ESTIMATE.write(self) | parts)
 

@@ -21,6 +21,7 @@ from ..estimators.base import COVARIANCE_CLASSES, Evidence, Fit, Noise, Posterio
 from ..estimators.moments import smoothed
 from ..estimators.shrinkage import posterior_mix
 from .formats import FINDINGS, POSTERIOR, SHIFT_TEST
+from .outlook import Outlook
 
 TESTS = ("shift_test", "label_shift_test")
 
@@ -53,6 +54,9 @@ def _both_sides(evidence: Evidence) -> tuple[Rows, Rows]:
 
 class Findings:
     """Vectors are over the known classes. Loaded findings have every part, and no evidence."""
+
+    outlook: Outlook | None = None
+    changed_model: Evidence | None = None  # its rows, if the estimate was recalibrated for one
 
     def __init__(self, evidence: Evidence, fit: Fit) -> None:
         self.evidence, self._fit = evidence, fit
@@ -184,6 +188,7 @@ class Findings:
         return {
             **FINDINGS.write(self),
             **{name: test and SHIFT_TEST.write(test) for name, test in tests.items()},
+            "outlook": self.outlook and self.outlook.state(),
             "posterior": POSTERIOR.write(self.posterior),
             "calibration": dict(self.calibration.state_dict()),
         }
@@ -194,6 +199,7 @@ class Findings:
         vars(findings).update(
             FINDINGS.read(state),
             **{name: state[name] and ShiftTest(**SHIFT_TEST.read(state[name])) for name in TESTS},
+            outlook=state["outlook"] and Outlook.from_state(state["outlook"]),
             posterior=Posterior(**POSTERIOR.read(state["posterior"])),
             calibration=Calibration.from_state_dict(state["calibration"]),
         )

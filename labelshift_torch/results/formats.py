@@ -13,6 +13,7 @@ def classes_from_1(count: int, inputs: str, names: list[str] | None = None) -> S
 def _estimate_from_1(state: State) -> State:
     findings = state["findings"] | {"counts": state["counts"], "prior": state["prior"]}
     findings |= {"implied_mix": None, "correction_gain": None, "design_effects": (1.0, 1.0)}
+    findings["outlook"] = None
     classes = classes_from_1(len(state["counts"]), state["inputs"], state["names"])
     return state | {"findings": findings, "classes": classes}
 
@@ -39,6 +40,7 @@ FINDINGS = Record(
     "correction_gain",
     "design_effects",
 )
+PERFORMANCE = Record("figures", "confusion")
 POSTERIOR = Record("rows_mix", "population", "variance")
 SHIFT_TEST = Record("p_value", "statistic", "distance", "num_source", "num_target")
 

@@ -1,0 +1,75 @@
+"""Conformal prediction sets under label shift (Podkopaev and Ramdas 2021).
+
+A set holds the classes whose corrected probability reaches a threshold. The threshold is a quantile
+of the validation rows' probabilities for their own classes, each row weighted by q(y) / n_y.
+"""
+
+import bisect
+
+import torch
+from torch import Tensor
+
+from ..core.counts import class_counts
+from .posteriors import Beliefs, Posteriors
+
+# Thresholds are kept for these, so that they can be saved. Any other level takes the next above.
+LEVELS = (*(k / 20 for k in range(1, 16)), *(k / 100 for k in range(80, 98)), 0.975, 0.98, 0.99)
+LEVELS += (0.995, 0.999)
+# A calibration's prior pins a class's bias down about as well as this many doubtful rows. Chosen so
+# that sets cover their level on the outputs of scripts/benchmark_decisions.py.
+BIAS_PRECISION = 4.0
+ROUNDING = 1e-4  # rows are kept in float32, and a tie with one of them must stay in its set
+MIX_MARGIN = 1.0  # standard deviations, chosen in the same way
+
+
+def level_place(level: float) -> int:
+    if not 0 < level <= LEVELS[-1]:
+        raise ValueError(f"level must be above 0 and at most {LEVELS[-1]}; got {level!r}")
+    return bisect.bisect_left(LEVELS, level - 1e-9)
+
+
+def set_thresholds(beliefs: Beliefs) -> Tensor:
+    """Log-probabilities [K + 1, levels] for coverage of each class, and in the last row of all."""
+    mix = beliefs.mix
+    scores, labels = _held_out_scores(beliefs.validation, mix)
+    scores, order = scores.sort()
+    labels, misses = labels[order], 1 - mix.new_tensor(LEVELS)
+    counts = class_counts(labels, len(mix))
+    padded = torch.cat([scores.new_full((1,), -torch.inf), scores])
+
+    weights = (mix / counts)[labels]
+    weights = weights / weights.sum()
+    # The new row counts as one more miss, with the weight that a target row has on average.
+    new_row = weights @ weights
+    allowed = misses * (1 + new_row) - new_row
+    lighter = weights.cumsum(0) - weights
+    missed = torch.searchsorted(lighter, allowed, right=True)
+    # The classes are missed at different rates, so an error in the mix moves the coverage.
+    rates = torch.stack([class_counts(labels[: max(0, n - 1)], len(mix)) for n in missed.tolist()])
+    rates = rates / counts.clamp(min=1)
+    deviation = ((rates - (rates @ mix)[:, None]) ** 2 @ beliefs.mix_variance).sqrt()
+    allowed = (allowed - MIX_MARGIN * deviation).maximum(allowed / 2)
+    overall = padded[torch.searchsorted(lighter, allowed, right=True)].cummin(0).values
+
+    by_class = torch.cat([padded[:1], scores[labels.argsort(stable=True)]])
+    ranks = (misses * (counts[:, None] + 1) + 1e-9).floor()
+    places = ((counts.cumsum(0) - counts)[:, None] + ranks).where(ranks > 0, 0).long()
+    return torch.cat([by_class[places], overall[None]]).float() - ROUNDING
+
+
+def _held_out_scores(validation: Posteriors, mix: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's log q(y|x), about as it would be had the calibration not seen that row.
+
+    A row raises its own class's bias by one Newton step, which is taken back.
+    """
+    counts = validation.rows.label_counts()
+    to_source = (counts / mix).where(mix > 0, 0)
+    information, parts = torch.full_like(mix, BIAS_PRECISION), []
+    for _, posterior, labels, _ in validation:
+        fitted = posterior * to_source
+        fitted /= fitted.sum(1, keepdim=True).clamp(min=1e-300)
+        information += (fitted * (1 - fitted)).sum(0)
+        parts.append((*(p.gather(1, labels[:, None])[:, 0] for p in (posterior, fitted)), labels))
+    own, fitted, labels = (torch.cat(part) for part in zip(*parts, strict=True))
+    lowered = own * (-(1 - fitted) / information[labels]).exp()
+    return (lowered / (lowered + (1 - own).clamp(min=0))).log(), labels

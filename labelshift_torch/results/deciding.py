@@ -1,0 +1,136 @@
+"""The methods by which an `Estimate` answers what the mix was wanted for."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from ..core.classes import Classes
+from ..core.inputs import Array
+from ..core.numerics import as_result, plain_torch
+from ..decisions.costs import cheapest, cost_matrix
+from ..decisions.metrics import Performance
+from ..decisions.ranking import Threshold, threshold_for
+from ..decisions.sets import level_place
+from .outlook import Outlook
+
+
+class Deciding(ABC):
+    inputs: str
+    source_prior: Tensor
+    classes: Classes
+
+    @abstractmethod
+    def correct(self, logits: Array) -> Tensor: ...
+
+    @property
+    @abstractmethod
+    def _outlook(self) -> Outlook | None: ...
+
+    def _needed_outlook(self) -> Outlook:
+        if (outlook := self._outlook) is None:
+            raise ValueError(
+                "this estimate knows no rows of class scores: it was made from features, collected "
+                "without keep_rows=True, or saved by version 0.1. Estimate again."
+            )
+        return outlook
+
+    @plain_torch()
+    def performance(self, corrected: bool = False) -> Performance:
+        """How well the model is expected to do on the target rows, with no need of their labels.
+
+        Target labels are used where there are some. Intervals widen where label shift does not
+        explain the target.
+
+        Args:
+            corrected: judge the predictions of `correct`, and not the model's own.
+
+        Returns:
+            A `Performance`: accuracy, macro F1, precision [K], recall [K] and more, with intervals.
+
+        Raises:
+            ValueError: no rows of class scores were kept.
+
+        >>> val = [[2.0, -2.0]] * 90 + [[-2.0, 2.0]] * 10, [0] * 81 + [1] * 19
+        >>> round(ls.estimate(*val, val[0]).performance().accuracy, 1)
+        0.9
+        """
+        found, device = self._needed_outlook().expected[0][corrected], self.source_prior.device
+        confusion = None if found.confusion is None else as_result(found.confusion, device).clone()
+        return Performance(as_result(found.figures, device), confusion)
+
+    @plain_torch()
+    def decide(self, logits: Array, costs: Array) -> Tensor:
+        """Each row's class of least expected cost on the target.
+
+        Args:
+            logits: as for `correct`.
+            costs: [K, K], where `costs[y][d]` is the cost of deciding d for a row of class y.
+                Further columns are further choices, such as asking a person. [K] gives the cost of
+                missing each class. Data frames and dicts are matched to the classes by name.
+
+        Returns:
+            [n] the indices of the classes, or of the columns of `costs`.
+
+        Raises:
+            ValueError: as `correct` does, or `costs` has another shape or is not finite.
+
+        >>> val = [[2.0, -2.0]] * 90 + [[-2.0, 2.0]] * 10, [0] * 81 + [1] * 19
+        >>> ls.estimate(*val, val[0]).decide([[2.0, -2.0]], costs=[[0, 1], [50, 0]])
+        tensor([1])
+        """
+        return cheapest(self.correct(logits), cost_matrix(costs, self.classes))
+
+    def threshold(
+        self, *, precision: float | None = None, recall: float | None = None
+    ) -> Threshold:
+        """For two classes, the cut on the model's own score that meets an aim on the target.
+
+        The score is the second class's probability or its one logit; of two logits, it is the
+        second less the first. Rows with `score >= cut` are predicted as the second class.
+
+        Args:
+            precision: the aim. The cut then has the most recall.
+            recall: or this aim. The cut then has the most precision.
+
+        Returns:
+            A `Threshold`: a float that also has the expected `precision` and `recall`.
+
+        Raises:
+            ValueError: no cut meets the aim, there are more classes, or no rows were kept.
+        """
+        if self.classes.count != 2:
+            raise ValueError(
+                f"a threshold is for two classes, and there are {self.classes.count}. Use decide, "
+                "or estimate one class against the rest."
+            )
+        curve = self._needed_outlook().expected[1]
+        assert curve is not None
+        return threshold_for(curve, self.inputs, precision, recall)
+
+    @plain_torch()
+    def prediction_sets(
+        self, logits: Array, level: float = 0.9, *, each_class: bool = False
+    ) -> Tensor:
+        """Conformal sets that hold a target row's class with chance `level`, under label shift.
+
+        A set can be empty, where a row is less sure than the level allows for.
+
+        Args:
+            logits: as for `correct`.
+            level: up to 0.999. It is rounded up to a twentieth, and above 0.75 to a hundredth.
+            each_class: hold the level within every class. The sets are then larger, and a class
+                with too few validation rows is in all of them.
+
+        Returns:
+            bool [n, K], true for the classes in each row's set.
+
+        Raises:
+            ValueError: as `correct` does, or no rows of class scores were kept.
+
+        >>> val = [[2.0, -2.0]] * 90 + [[-2.0, 2.0]] * 10, [0] * 72 + [1] * 28
+        >>> ls.estimate(*val, val[0]).prediction_sets([[2.0, -2.0], [-2.0, 2.0]]).tolist()
+        [[True, True], [False, True]]
+        """
+        thresholds = self._needed_outlook().set_thresholds[:, level_place(level)]
+        log_probs = self.correct(logits)
+        return log_probs >= (thresholds[:-1] if each_class else thresholds[-1]).to(log_probs)
