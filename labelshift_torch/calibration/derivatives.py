@@ -119,7 +119,7 @@ def _mixing_block(chunk: Chunk, posterior: Tensor, only_biases: bool) -> Tensor:
     features, classes = chunk.features, posterior.shape[1]
     assert features is not None
     left = features if only_biases else chunk.feature_pairs
-    sums = (left @ pair_products(posterior.mT.to(left.dtype)).mT).double()
+    sums = (left @ pair_products(posterior.mT).mT).double()
     sums = sums[None] if only_biases else sums[_pair_index(len(features), sums.device)]
     block = sums[..., _pair_index(classes, sums.device)].neg_()  # [d, e, k, l]
     diagonal = block.diagonal(dim1=2, dim2=3).zero_()

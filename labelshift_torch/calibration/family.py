@@ -13,6 +13,7 @@ from ..core.rows import Rows
 from ..solvers.likelihood import Likelihood
 from .map import Calibration, bent, floored
 
+NONLINEAR = ("shrunk", "vector")  # the maps that depend on how a row is normalised
 MIXING_CLASSES = 24  # a full matrix has K² parameters, and so a Hessian of K⁴
 STANDARD_MARGIN = 3.0  # between a row's two top scores, as of a calibrated 80% classifier
 SAMPLE_ROWS = 2**16  # plenty to standardise by
@@ -65,7 +66,8 @@ class Family:
         if lowest <= IMPOSSIBLE:
             lowest = rows.values.where(rows.values > IMPOSSIBLE, 0).amin()
         zero = lowest.double().clamp(max=-16)  # float32 gives a zero about there
-        sample = rows[:: -(-len(rows) // SAMPLE_ROWS)]
+        # A map that is linear in the scores takes up any error in their standard scale.
+        sample = rows[:: -(-len(rows) // (SAMPLE_ROWS if kind in NONLINEAR else 256))]
         margin = sample.values.clamp(min=zero).topk(2).values.double().diff().mean().neg()
         sharpness = (STANDARD_MARGIN / margin).where(margin > 1e-7, 1)
         family = cls(kind, rows.num_classes, rows.top is not None, zero, sharpness)
@@ -96,11 +98,11 @@ class Family:
 
     def scores(self, rows: Rows) -> Tensor:
         """The standardised log-probabilities."""
-        table = as_working_table(rows.values)
+        table = as_working_table(rows.values, self.num_classes if self.whitening else 1)
         if table.amin() <= max(IMPOSSIBLE, float(self.floor)):
             table = floored(table, self.floor.to(table.dtype), self.zero.to(table.dtype))
-        table.sub_(table.amax(1, keepdim=True)).mul_(self.sharpness)
-        if self.kind in ("shrunk", "vector"):  # the others are blind to a row's constant
+        table.sub_(table.amax(1, keepdim=True)).mul_(float(self.sharpness))
+        if self.kind in NONLINEAR:
             ones = table.new_ones(self.num_classes)
             table -= rows.times(exp_in_place(table.clamp(min=-60)), ones).log_()[:, None]
         return table

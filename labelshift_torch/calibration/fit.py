@@ -7,21 +7,25 @@ from torch import Tensor
 
 from ..core import squares
 from ..core.inputs import check_choice
+from ..core.randomness import drawn
 from ..core.rows import Rows
 from ..solvers.likelihood import Likelihood
 from .derivatives import Derivatives, derivatives, observed
-from .family import SAMPLE_ROWS, Chunk, Family
+from .family import SAMPLE_ROWS, STANDARD_MARGIN, Chunk, Family
 from .map import Calibration
 from .prior import Prior
 
 KINDS = ("none", "temperature", "bcts", "vector", "shrunk")
 MOST_STEPS = 60
+# Nats that a last step may gain: a class before the prior learns, and a parameter after. The step
+# is still taken, so what is left is far less than the noise of half a nat a parameter.
+NEAR, LEARNED = 5.0, 0.02
 BLIND_ROWS = 2.0  # of label smoothing; Platt's rule gives about as many to two classes
 MARGIN = 1.0  # nats that a richer map must gain beyond its parameters; see benchmark_few_rows.py
 FEW_ROWS = 50  # a class; with more, class parameters that are not needed cost nothing
+CLASS_ROWS = 1000  # and more for few classes; `auto` checks the fit against all the others
 ROUNDING = 2e-3  # of a float32 log-likelihood
 SIZE_SLACK = 0.3  # the variance, in rows², that a class's predicted size is always allowed
-CALIBRATED_SIZE = 9.0  # a calibrated model's log-probabilities are seldom larger, in the mean
 
 
 @dataclass(frozen=True)
@@ -67,14 +71,14 @@ def fit_rows(
     blind = plain.at(torch.zeros_like(prior.origin)).gradient  # toward labels drawn blindly
     smoothing = BLIND_ROWS / (BLIND_ROWS + len(rows) / design_effect)
     smoothed = replace(plain, totals=plain.totals + smoothing * blind)
-    fitted = _newton(smoothed, prior)
+    fitted = _fitted(smoothed, prior)
     freedom = fitted.prior.degrees_of_freedom(fitted.hessian)
     candidates = [(fitted.parameters, float(freedom) + 2 * MARGIN)]
     for as_given in prior.as_given:
         candidates.append((as_given, 0))
         if len(rows) / design_effect < FEW_ROWS * family.num_classes:
             candidates.append(
-                (_newton(smoothed, prior.pinned(as_given, shared)).parameters, shared + MARGIN)
+                (_fitted(smoothed, prior.pinned(as_given, shared)).parameters, shared + MARGIN)
             )
     losses = torch.stack([plain.at(parameters).value + cost for parameters, cost in candidates])
     return family.calibration(losses.neg().softmax(0) @ torch.stack([c[0] for c in candidates]))
@@ -93,7 +97,7 @@ def fit_parameters(
         return FittedCalibration(
             objective.family, prior.as_given[0], prior, 0 * objective.mix, True
         )
-    return _newton(objective, prior)
+    return _fitted(objective, prior)
 
 
 def _problem(
@@ -104,12 +108,24 @@ def _problem(
     design_effect: float,
 ) -> tuple["_Objective", Prior]:
     check_choice(kind, "calibration", KINDS)
+    if train_prior is None:
+        train_prior = rows.label_counts() / len(rows)
+    if kind == "shrunk":
+        rows = _capped(rows, max(CLASS_ROWS, SAMPLE_ROWS // rows.num_classes) * design_effect)
     family, counts = Family.of(rows, kind), rows.label_counts()
-    mix = counts / len(rows)
-    prior = Prior.of(family, mix if train_prior is None else train_prior, applied_weights)
+    mix, prior = counts / len(rows), Prior.of(family, train_prior, applied_weights)
     chunks = family.chunks(rows)
     totals = torch.stack([observed(family, chunk) for chunk in chunks]).sum(0)
     return _Objective(family, chunks, mix, totals / design_effect, design_effect), prior
+
+
+def _capped(rows: Rows, most: float) -> Rows:
+    """About `most` random rows of each class. The likelihoods do not depend on the class sizes."""
+    counts = rows.label_counts()
+    if counts.max() <= 2 * most:
+        return rows
+    chance = drawn(torch.rand, len(rows), seed=0, device=counts.device)
+    return rows[(chance < (most / counts)[rows.labels]).nonzero()[:, 0]]
 
 
 @dataclass(frozen=True)
@@ -129,6 +145,11 @@ class _Objective:
             gradient / self.design_effect - self.totals,
             [block.div_(self.design_effect) for block in hessian],
         )
+
+    def without_mixing(self) -> "_Objective":
+        family = replace(self.family, whitening=None)
+        chunks = [replace(chunk, features=None) for chunk in self.chunks]
+        return replace(self, family=family, chunks=chunks, totals=self.totals[: family.size])
 
     def tolerance(self, here: Derivatives) -> float:
         """The weaker the classifier, the more it magnifies what is left of the biases' error."""
@@ -160,14 +181,31 @@ class _Objective:
         return Derivatives(here.value + gap @ pull / 2, gradient, [*others, block])
 
 
-def _newton(objective: _Objective, prior: Prior) -> FittedCalibration:
-    family, chunks, parameters = objective.family, objective.chunks, prior.origin.clone()
-    parameters[0] = _first_scale(chunks)
+def _fitted(objective: _Objective, prior: Prior) -> FittedCalibration:
+    """A prior that learns starts to do so near the optimum, which a map without mixing finds."""
+    parameters = prior.origin.clone()
+    parameters[0] = _first_scale(objective.chunks[0])
+    given = prior.as_given[0, 0]  # most models are nearly calibrated, which saves a step
+    if not prior.groups and 0.5 < given / parameters[0] < 2:
+        parameters[0] = given
+    if prior.groups:
+        simple, size = objective.without_mixing(), objective.family.biases.stop
+        near = _newton(simple, prior.fixed(size), parameters[:size], NEAR * len(simple.mix))
+        parameters[:size] = near.parameters
+    return _newton(
+        objective, prior, parameters, LEARNED * len(parameters) if prior.groups else None
+    )
+
+
+def _newton(
+    objective: _Objective, prior: Prior, parameters: Tensor, tolerance: float | None
+) -> FittedCalibration:
+    """Until a step promises to gain less than `tolerance`, by default the objective's own."""
+    family, chunks = objective.family, objective.chunks
     damping = 1 + 30 * torch.finfo(chunks[0].shared[0].dtype).eps
-    # A prior that learns starts to do so once the fit is close.
-    plain, waiting, sizes = objective.at(parameters), bool(prior.groups), None
+    plain, sizes = objective.at(parameters), None
     for _ in range(MOST_STEPS):
-        if prior.groups and not waiting:
+        if prior.groups:
             sizes = objective.size_precision(plain)
         here = objective.with_sizes(plain, sizes)
         for block in here.hessian:
@@ -177,9 +215,8 @@ def _newton(objective: _Objective, prior: Prior) -> FittedCalibration:
         downhill = prior.precision * (prior.mean - parameters) - here.gradient
         step = _solve_blocks(here.hessian, prior.precision, downhill)
         gain = float(step @ downhill)
-        if gain < (0.1 if prior.groups else objective.tolerance(plain)) and not waiting:
+        if gain < (tolerance or objective.tolerance(plain)):
             return FittedCalibration(family, parameters + step, prior, here.hessian[-1], True)
-        waiting = waiting and gain > family.num_classes
         loss = float(here.value + prior.penalty(parameters)) + ROUNDING
         for length in (0.5**power for power in range(20)):
             trial = parameters + length * step
@@ -196,11 +233,11 @@ def _newton(objective: _Objective, prior: Prior) -> FittedCalibration:
     return FittedCalibration(family, parameters, prior, here.hessian[-1], gain < 1)
 
 
-def _first_scale(chunks: list[Chunk]) -> Tensor:
-    """Softens sharp scores: with those the hessian vanishes, and Newton steps overshoot."""
-    sizes = torch.stack([torch.linalg.vector_norm(chunk.shared[0]) for chunk in chunks])
-    values = sum(chunk.shared[0].numel() for chunk in chunks)
-    return (CALIBRATED_SIZE * values**0.5 / sizes.norm()).clamp(max=1)
+def _first_scale(chunk: Chunk) -> Tensor:
+    """Calibrated CIFAR and IMDB models have a mean margin near 1.8 times −log of their error."""
+    rows, scores = chunk.rows, chunk.shared[0]
+    errors = (rows.at_labels(scores) < scores.amax(1)).sum()
+    return ((errors + 1) / (len(rows) + 2)).log().clamp(min=-3) * (-1.8 / STANDARD_MARGIN)
 
 
 def _solve_blocks(blocks: list[Tensor], precision: Tensor, vector: Tensor) -> Tensor:

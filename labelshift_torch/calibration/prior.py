@@ -59,6 +59,10 @@ class Prior:
         groups = [biases, own][: 1 + bool(family.whitening)]
         return cls(origin, spread**-2, trends, groups, origin, as_given)
 
+    def fixed(self, size: int) -> "Prior":
+        """For the first `size` parameters, and learning nothing."""
+        return replace(self, mean=self.mean[:size], precision=self.precision[:size], groups=[])
+
     def pinned(self, values: Tensor, free: int) -> "Prior":
         """With all but the first `free` parameters held at `values`."""
         origin = torch.cat([self.origin[:free], values[free:]])
@@ -93,7 +97,7 @@ class Prior:
     def learned(self, parameters: Tensor, uphill: Tensor, hessian: Tensor) -> "Prior":
         """Raise the Laplace evidence by MacKay's (1992) updates, under a log-normal hyperprior."""
         prior = self
-        for _ in range(6):
+        for _ in range(4):
             part, covariance, response, trend_covariance = prior._posterior(hessian)
             data = uphill[part] + squares.times(hessian, (parameters - self.origin)[part])
             coefficients = trend_covariance @ (data @ response)

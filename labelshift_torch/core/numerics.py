@@ -65,12 +65,13 @@ def _float32_products_are_exact() -> bool:
     return torch.get_float32_matmul_precision() == "highest"
 
 
-def as_working_table(values: Tensor) -> Tensor:
+def as_working_table(values: Tensor, passes: int = 1) -> Tensor:
     """A copy of `values` [n, m] in the precision and layout that repeated passes like best.
 
-    Large tables on a CPU use float32, unless the user has made float32 products inexact.
+    Large tables on a CPU use float32, unless the user has made float32 products inexact. A table
+    counts as `passes` times its size.
     """
-    large = values.device.type == "cpu" and values.numel() > 2**18
+    large = values.device.type == "cpu" and values.numel() * passes > 2**18
     exact = large and _float32_products_are_exact()
     dtype = torch.float32 if exact else torch.float64
     if values.shape[1] < NARROW:
