@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from .decisions.metrics import Performance as Performance
     from .decisions.ranking import Threshold as Threshold
     from .engine.reweighter import Reweighter as Reweighter
+    from .estimators.base import Estimator as Estimator
+    from .estimators.base import Evidence as Evidence
+    from .estimators.base import Fit as Fit
+    from .estimators.base import Noise as Noise
     from .estimators.confusion import RLLS as RLLS
     from .estimators.matching import MMD as MMD
     from .estimators.matching import Adversarial as Adversarial
@@ -44,10 +48,14 @@ _HOMES = {
     "Reweighter": "engine.reweighter",
     "TransformersCallback": "integrations.transformers",
     "Estimate": "results.estimate",
+    "Estimator": "estimators.base",
+    "Evidence": "estimators.base",
+    "Fit": "estimators.base",
     "FixedWeights": "integrations.lightning.fixed_weights",
     "LabelShiftCallback": "integrations.lightning.callback",
     "MLLS": "estimators.maximum_likelihood",
     "MMD": "estimators.matching",
+    "Noise": "estimators.base",
     "Performance": "decisions.metrics",
     "PriorTracker": "streaming.tracker",
     "RLLS": "estimators.confusion",

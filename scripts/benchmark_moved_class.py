@@ -52,7 +52,8 @@ def figures(data: Outputs, moved: int, factor: float, rows, method: str, draws: 
         change = (float(found.target_prior[moved]) - before) / (after - before)
         results.append((low <= after <= high, least <= after / before <= most, high - low, change))
     share, weight, width, change = np.array(results).T
-    return f"{method} {share.mean():4.0%} {weight.mean():4.0%} {width.mean():.3f} {np.median(change):.2f}"
+    covered = f"{share.mean():4.0%} {weight.mean():4.0%}"
+    return f"{method} {covered} {width.mean():.3f} {np.median(change):.2f}"
 
 
 def main() -> None:

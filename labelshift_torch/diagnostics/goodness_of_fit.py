@@ -8,7 +8,10 @@ every class, and so in every mixture. This is a χ² test of r's mean over the t
 import torch
 from torch import Tensor
 
+from ..core.counts import class_counts
 from ..core.rows import Rows
+from ..solvers.likelihood import Likelihood
+from ..solvers.mixture import Mixture
 from .output_features import (
     class_sums,
     confidence,
@@ -20,6 +23,7 @@ from .output_features import (
 )
 from .samples import halves
 
+# These three keep false alarms at their level in scripts/benchmark_shift_tests.py, at little cost.
 MOST_GROUPS = 128
 COMPONENTS = 10
 EM_STEPS = 10
@@ -59,7 +63,7 @@ def _test(
 ) -> tuple[float, float, float]:
     """`f` and `g` hold the labelled source rows first, then the target rows."""
     n = len(labels)
-    counts = Rows(f[:n], f.shape[1], labels=labels).label_counts()
+    counts = class_counts(labels, f.shape[1])
     known = counts > 0
     unseen = f[:, ~known].sum(1)
     if not known.all():
@@ -110,10 +114,11 @@ def _rough_mix(probs: Tensor, source_mean: Tensor, counts: Tensor) -> tuple[Tens
 
     It uses no class's own validation rows, so one odd row cannot hide that its class is heavy.
     """
-    weights = torch.ones_like(counts)
+    likelihood = Likelihood(Rows(probs, len(counts)), probs, 1 / source_mean)
+    mixture, mix = Mixture(likelihood, 1e-9 * len(probs) * source_mean), source_mean
     for _ in range(EM_STEPS):
-        found = (probs @ weights).reciprocal() @ probs / len(probs)
-        weights = weights * found / source_mean + 1e-9
+        mix = mixture.em_step(mix)
+    weights = mix / source_mean
     mix = weights * counts / (weights @ counts)
     leverage = probs @ (weights * mix / counts) / (probs @ weights)
     return mix, leverage / leverage.sum()

@@ -24,7 +24,17 @@ def thinned(design_effect: float, fraction: float) -> float:
 
 @dataclass(frozen=True)
 class Evidence:
-    """Checked data of one estimate. All but the rows are float64 on one device."""
+    """What an `Estimator` is given: checked data, in float64 on one device but for the rows.
+
+    The fields are described beside them. `soft` and `hard` hold `first` [K + 1, K], whose row y
+    sums the predictions of class y's validation rows, and `target` [K], which sums the target's.
+    `source` and `target` hold `values` [n, K] of log-probabilities, and the former `labels` [n].
+
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
+    >>> evidence = ls.estimate(val, [0, 1] * 50, val[:30]).evidence
+    >>> evidence.counts.tolist(), evidence.num_target
+    ([50.0, 50.0], 30)
+    """
 
     counts: Tensor  # [K] validation rows of each class
     num_target: int
@@ -92,8 +102,20 @@ class Evidence:
 class Noise:
     """A normal approximation to an estimate of the target rows' own mix of the known classes.
 
-    `centre` sums to 1 but may be negative. Each covariance is [k, k], or for very many classes only
-    its diagonal [k]. Neither counts how the rows' mix differs by chance from the population's.
+    Intervals and safe weights follow from it. The covariances are [k, k], or only their diagonals
+    [k]. Neither counts how the rows' mix differs by chance from the population's.
+
+    Args:
+        centre: [k] the estimate without constraints or shrinkage. It sums to 1.
+        from_validation: the covariance that the validation rows cause.
+        from_target: the covariance that the target rows cause.
+        at: [k] optionally, the mix at which the covariances hold, with no share at 0.
+        own_part: [k] with `at`, the part of each variance from validation that the class's own
+            rows cause. It is taken to grow with the class's share.
+
+    >>> import torch
+    >>> ls.Noise(torch.tensor([0.7, 0.3]), torch.full((2,), 1e-3), torch.zeros(2)).covariance
+    tensor([0.0010, 0.0010])
     """
 
     centre: Tensor
@@ -119,19 +141,50 @@ class Posterior:
 
 @dataclass(frozen=True)
 class Fit:
-    """An estimator's answer for the known classes."""
+    """An estimator's answer for the k classes that have validation rows (`Evidence.known`).
 
-    prior: Tensor  # [k], sums to 1
+    Args:
+        prior: [k] the target rows' mix, in float64. It sums to 1.
+        converged: whether the solver met its tolerance.
+        noise: a `Noise`, or a function that gives one when it is first needed.
+        calibration: the map for `correct`; by default one is fitted on the validation rows.
+        posterior: if `prior` is already shrunk, the beliefs behind it.
+
+    `Estimator` has an example.
+    """
+
+    prior: Tensor
     converged: bool
-    noise: Noise | Callable[[], Noise]  # or how to work it out, if it is asked for
+    noise: Noise | Callable[[], Noise]
     calibration: Calibration | None = None
-    posterior: Posterior | None = None  # if `prior` is already shrunk
+    posterior: Posterior | None = None
 
 
 @runtime_checkable
 class Estimator(Protocol):
+    """What `method=` takes besides a name: any object with these members.
+
+    Attributes:
+        name: for the report.
+        needs: "soft" or "hard" sums, "scores" of rows, or any "features" of rows.
+        max_classes: the most classes that it takes, or None.
+
+    >>> class Count:
+    ...     name, needs, max_classes = "count", "hard", None
+    ...
+    ...     def fit(self, evidence):
+    ...         counts = evidence.hard.target[evidence.known]
+    ...         mix = counts / counts.sum()
+    ...         return ls.Fit(mix, True, ls.Noise(mix, 0 * mix, 0 * mix))
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]]
+    >>> ls.estimate(val, [0, 1], val + val[:1] * 2, method=Count()).target_prior
+    tensor([0.7500, 0.2500], dtype=torch.float64)
+    """
+
     name: ClassVar[str]
-    needs: ClassVar[str]  # "soft" or "hard" sums, "scores" of rows, or any "features" of rows
+    needs: ClassVar[str]
     max_classes: ClassVar[int | None]
 
-    def fit(self, evidence: Evidence) -> Fit: ...
+    def fit(self, evidence: Evidence) -> Fit:
+        """Estimate the mix. At least two classes have validation rows."""
+        ...

@@ -72,7 +72,19 @@ class KL:
 class RLLS:
     """min ‖μ − Cβ‖ + alpha·ρ·‖β − 1‖ over β ≥ 0, rescaled (Azizzadenesheli et al. 2019).
 
-    ρ bounds the error of C with probability 1 − delta.
+    C is the confusion matrix [K, K] and μ the target's mean prediction [K]. Pass it as `method=`.
+
+    Args:
+        alpha: how hard the weights are pulled toward 1. Lower it for hundreds of classes.
+        delta: ρ bounds the error of C with probability 1 − delta.
+
+    Raises:
+        ValueError: `alpha` is negative, or `delta` is not between 0 and 1.
+
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
+    >>> found = ls.estimate(val, [0, 1] * 50, val + val[:1] * 100, method=ls.RLLS(alpha=0.001))
+    >>> found.target_prior.round(decimals=2)
+    tensor([0.7500, 0.2500], dtype=torch.float64)
     """
 
     alpha: float = 0.01

@@ -58,7 +58,20 @@ def _matched(moments: FeatureMoments) -> Fit:
 class MMD(_Matching):
     """min ‖Σ_y q(y) E[φ|y] − E_target φ‖² over the simplex: kernel mean matching.
 
-    The kernel is linear plus Gaussian, the latter through `num_features` random features.
+    The kernel is linear plus Gaussian.
+    It takes scores [n, K], or embeddings [n, D] with `inputs="features"`. Pass it as `method=`.
+
+    Args:
+        num_features: random Fourier features of a Gaussian kernel, from 0 to 8,192.
+        bandwidth: that kernel's width, for probabilities or embeddings of about unit length.
+
+    Raises:
+        ValueError: a setting is out of its range.
+
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
+    >>> found = ls.estimate(val, [0, 1] * 50, val + val[:1] * 100, method=ls.MMD(num_features=64))
+    >>> found.target_prior.round(decimals=2)
+    tensor([0.7500, 0.2500], dtype=torch.float64)
     """
 
     num_features: int = 512
@@ -74,7 +87,21 @@ class DomainClassifier(_Matching):
     """Solves Σ_y q(y) E[(1 − D) φ | y] = E_target[(1 − D) φ], where D tells target from source.
 
     These equations hold whatever D is, and 1 − D = 1 / (1 + odds) is the factor that makes them
-    least noisy. Each row gets its D from a model fitted on the other `folds`.
+    least noisy.
+    It takes scores [n, K], or embeddings [n, D] with `inputs="features"`. Pass it as `method=`.
+
+    Args:
+        num_features: random Fourier features of a Gaussian kernel, from 0 to 8,192.
+        bandwidth: that kernel's width, for probabilities or embeddings of about unit length.
+        folds: at least 2. Each row gets its D from a model that was fitted on the other folds.
+
+    Raises:
+        ValueError: a setting is out of its range.
+
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
+    >>> found = ls.estimate(val, [0, 1] * 50, val + val[:1] * 100, method=ls.DomainClassifier())
+    >>> found.target_prior.round(decimals=2)
+    tensor([0.7500, 0.2500], dtype=torch.float64)
     """
 
     num_features: int = 32
@@ -113,7 +140,20 @@ def _folds(side: Features, count: int, seed: int) -> Tensor:
 class Adversarial(_Matching):
     """min over q, max over D, of E_target log D + Σ_y q(y) E[log(1 − D) | y], as in a GAN.
 
-    The discriminator and the class weights take turns, for at most `rounds` rounds.
+    It takes scores [n, K], or embeddings [n, D] with `inputs="features"`. Pass it as `method=`.
+
+    Args:
+        num_features: random Fourier features of a Gaussian kernel, from 0 to 8,192.
+        bandwidth: that kernel's width, for probabilities or embeddings of about unit length.
+        rounds: the most turns that the discriminator and the class weights take.
+
+    Raises:
+        ValueError: a setting is out of its range.
+
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
+    >>> found = ls.estimate(val, [0, 1] * 50, val + val[:1] * 100, method=ls.Adversarial())
+    >>> bool(found.weights[0] > 1 > found.weights[1])
+    True
     """
 
     num_features: int = 32

@@ -44,8 +44,20 @@ def _check_top_scores(top_scores: int | None) -> None:
 class MLLS:
     """max Σ_i log Σ_y q(y) p(x_i|y) over the simplex (Saerens et al. 2002; Alexandari et al. 2020).
 
-    `calibration` is "none", "temperature", "bcts" (a temperature and class biases), "vector" or
-    "shrunk" (that of `Auto`). Past 256 classes each row keeps `top_scores` scores; None keeps all.
+    p(x|y) comes from a calibration that is fitted on the validation rows. Pass it as `method=`.
+
+    Args:
+        calibration: "none", "temperature", "bcts" (a temperature and class biases), "vector" (a
+            temperature and a bias for each class) or "shrunk" (that of `Auto`).
+        top_scores: past 256 classes, the scores that each row keeps; None keeps all K.
+
+    Raises:
+        ValueError: a setting is none of these, or "vector" meets rows that keep only top scores.
+
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
+    >>> found = ls.estimate(val, [0, 1] * 50, val + val[:1] * 100, method=ls.MLLS("temperature"))
+    >>> found.target_prior.round(decimals=2)
+    tensor([0.7500, 0.2500], dtype=torch.float64)
     """
 
     calibration: str = "bcts"
@@ -73,8 +85,22 @@ class MLLS:
 
 @dataclass(frozen=True)
 class Auto:
-    """The posterior mean of the target rows' mix, with both calibration and shift shrunk by their
-    evidence. `top_scores` is as for `MLLS`."""
+    """min over q of the expected total variation from the target rows' mix: the default method.
+
+    It is `MLLS` with both the calibration and the shift shrunk by their evidence. A class that
+    clearly moved is not shrunk, and neither are the intervals. Pass it as `method=`.
+
+    Args:
+        top_scores: past 256 classes, the scores that each row keeps; None keeps all K.
+
+    Raises:
+        ValueError: `top_scores` is not a positive whole number or None.
+
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
+    >>> found = ls.estimate(val, [0, 1] * 50, val + val[:1] * 100, method=ls.Auto(top_scores=None))
+    >>> found.target_prior.round(decimals=2)
+    tensor([0.7500, 0.2500], dtype=torch.float64)
+    """
 
     top_scores: int | None = TOP_SCORES
 

@@ -22,21 +22,21 @@ def descend(joint: Tensor, mean: Tensor, prior: Tensor) -> tuple[Tensor, Tensor]
     def projected(points: Tensor) -> Tensor:
         return project_simplex(mass * points, pull) / mass
 
-    def gradient(weights: Tensor) -> Tensor:
+    def gradient_at(weights: Tensor) -> Tensor:
         return (weights @ joint.mT - mean[:, None]) @ joint
 
     offsets = torch.arange(prior.shape[1], device=prior.device).square().double().sin()
     weights = projected(
         torch.stack([torch.ones_like(offsets), 1 + offsets / 2]) * (prior[:, None] > 0)
     )
-    gradient, length = gradient(weights), torch.ones_like(weights[..., :1])
+    gradient, length = gradient_at(weights), torch.ones_like(weights[..., :1])
     for step in range(1, MOST_STEPS + 1):
         move = projected(weights - length * gradient / hessian) - weights
         size = (move.abs() / length).amax((1, 2))
         if step % 4 == 0 and (size.max() < 1e-9 or (step >= PATIENCE and size.min() > 1e-3)):
             break
         weights, earlier = weights + move, gradient
-        gradient = gradient(weights)
+        gradient = gradient_at(weights)
         rise = (move * (gradient - earlier)).sum(2, keepdim=True)
         length = ((move**2 * hessian).sum(2, keepdim=True) / rise).where(rise > 0, 1).clamp(max=1e4)
     apart = (weights[:, 0] - weights[:, 1]).abs().amax(1)

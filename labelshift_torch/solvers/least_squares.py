@@ -38,10 +38,17 @@ def gram_of(joint: Tensor) -> Tensor:
 def solve_weights(confusion: Array, target_mean: Array, *, constrained: bool = True) -> Tensor:
     """argmin ‖μ − Cβ‖² over β ≥ 0, Σβp = 1, where p holds C's column sums.
 
-    `confusion` is C [..., K, K], with C[i, j] = p(ŷ=i, y=j), and `target_mean` is μ [..., K].
-    Leading dimensions broadcast; the result is β [..., K]. Where several β are optimal, the one
-    nearest to 1 is returned. `constrained=False` gives the plain C⁻¹μ. A problem that cannot be
-    solved raises an error; `solve_weights_with_status` reports it instead.
+    Args:
+        confusion: C [..., K, K], with C[i, j] = p(ŷ=i, y=j). Leading dimensions broadcast.
+        target_mean: μ [..., K], the target's mean prediction.
+        constrained: False gives the plain C⁻¹μ.
+
+    Returns:
+        β [..., K] in float64. Where several β are optimal, the one nearest to 1.
+
+    Raises:
+        ValueError: a shape is wrong, the values are not shares, or an unconstrained C is singular.
+        RuntimeError: the solver did not converge; `solve_weights_with_status` reports that instead.
 
     >>> solve_weights([[0.4, 0.1], [0.1, 0.4]], [0.65, 0.35])
     tensor([1.5000, 0.5000], dtype=torch.float64)
@@ -59,8 +66,23 @@ def solve_weights(confusion: Array, target_mean: Array, *, constrained: bool = T
 def solve_weights_with_status(
     confusion: Array, target_mean: Array, *, constrained: bool = True
 ) -> Solution:
-    """As `solve_weights`, but returns `weights` [..., K] and `converged` [...], and never raises
-    for a problem that it could not solve."""
+    """As `solve_weights`, but a problem that cannot be solved is reported and raises nothing.
+
+    Args:
+        confusion: C [..., K, K], with C[i, j] = p(ŷ=i, y=j). Leading dimensions broadcast.
+        target_mean: μ [..., K], the target's mean prediction.
+        constrained: False gives the plain C⁻¹μ.
+
+    Returns:
+        A named tuple of `weights` [..., K] and `converged` [...].
+
+    Raises:
+        ValueError: a shape is wrong, or the values are not shares.
+
+    >>> singular = [[0.25, 0.25], [0.25, 0.25]]
+    >>> solve_weights_with_status(singular, [0.6, 0.4], constrained=False).converged
+    tensor(False)
+    """
     joint, mean = as_tensor(confusion, "confusion"), as_tensor(target_mean, "target_mean")
     device = joint.device if isinstance(confusion, Tensor) else mean.device
     joint, mean = (part.to(working_device(device)).double() for part in (joint, mean))
