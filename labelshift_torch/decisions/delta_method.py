@@ -4,7 +4,6 @@ The unknown labels, and those of the validation rows, scatter around their poste
 that scatter which also moves the class shares is magnified, as it is in the estimate of the mix.
 """
 
-from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -12,8 +11,6 @@ from torch import Tensor
 
 from ..core.counts import class_counts
 from .posteriors import Posteriors
-
-MOST_CHUNKS = 8  # a variance needs fewer rows than its figure
 
 
 class Spread(NamedTuple):
@@ -37,7 +34,7 @@ def label_variances(
     on_right, on_class = gradients[:3, 0].mT, gradients[:3, 1].mT  # [K, 3]
     overall, with_shares = on_class.new_zeros(3), torch.zeros_like(on_class)
     scatter, right_scatter = on_class.new_zeros(2, classes)
-    for chunk in islice(target, MOST_CHUNKS):
+    for chunk in target.sample:
         posterior, predicted = chunk.posterior, chunk.predicted[corrected]
         noisy = posterior * spread.noise
         total, own = noisy.sum(1, keepdim=True), chunk.chance_of(predicted)[:, None]

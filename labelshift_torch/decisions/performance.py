@@ -79,7 +79,7 @@ def expected_performance(beliefs: Beliefs) -> tuple[list[Performance], Tensor | 
 
 def _expected_counts(target: Posteriors) -> list[tuple[Tensor, Tensor, Tensor | None]]:
     """For each way to predict: the share predicted as each class, the counts and the confusion."""
-    classes, like = target.rows.num_classes, target.first.posterior
+    classes, like = target.rows.num_classes, target.sample[0].posterior
     totals = like.new_zeros(2, 3, classes)
     confusions = like.new_zeros(2, classes, classes) if classes <= COVARIANCE_CLASSES else None
     for chunk in target:
@@ -151,7 +151,7 @@ def _fitted(confusion: Tensor, predicted: Tensor, counts: Tensor) -> Tensor:
     """The confusion with its errors scaled to agree with the counts, by proportional fitting."""
     errors, right = (confusion + TINY * predicted[:, None]).fill_diagonal_(0), counts[0]
     rows = torch.ones_like(right)
-    for _ in range(30):
+    for _ in range(20):
         columns = (counts[1] - right) / (rows @ errors).clamp(min=1e-100)
         rows = (predicted - right).clamp(min=0) / (errors @ columns).clamp(min=1e-100)
     return rows[:, None] * errors * columns + right.diag()
@@ -161,7 +161,7 @@ def _ranking(
     target: Posteriors, checks: list[_Check], shares: list[float]
 ) -> tuple[Ranking, Tensor]:
     """The ranking of the target rows, and their chances of being of the second class."""
-    scores = torch.cat([chunk.scores[:, 1] - chunk.scores[:, 0] for chunk in target])
+    scores = torch.cat([chunk.scores[:, 1] - chunk.scores[:, 0] for chunk in target]).double()
     chances = torch.cat([chunk.posterior[:, 1] for chunk in target])
     others, residuals = [], []
     for (rows, weights), share in zip(checks, shares, strict=True):

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..core.numerics import exp_in_place
 from ..core.rows import Rows
 from ..diagnostics.samples import random_order
 
-CHUNK_VALUES = 2**20
+CHUNK_VALUES, CHUNK_ROWS = 2**19, 2**13
+KEPT_CHUNKS = 4  # enough rows for a variance
 MOST_VALUES, MOST_ROWS = 2**26, 2**18  # of a side; past either, a random sample stands for it
 
 
@@ -25,17 +27,17 @@ class Chunk(NamedTuple):
 
 
 class Posteriors:
-    """`correct` maps log-probabilities [n, K] to the target's. Each chunk is a random sample.
+    """`correct` maps log-probabilities [n, K] to the target's.
 
-    Unless `every_row` is set, a bounded number of them is used.
+    Unless `every_row` is set, a bounded random sample of the rows is used.
     """
 
     def __init__(
         self, rows: Rows, correct: Callable[[Tensor], Tensor], seed: int, every_row: bool = False
     ) -> None:
-        self._step = max(16, CHUNK_VALUES // rows.num_classes)
-        if len(rows) > min(self._step, MOST_ROWS):
-            limit = min(MOST_ROWS, max(self._step, MOST_VALUES // rows.num_classes))
+        self._step = min(CHUNK_ROWS, max(64, CHUNK_VALUES // rows.num_classes))
+        if len(rows) > KEPT_CHUNKS * self._step:
+            limit = min(MOST_ROWS, max(KEPT_CHUNKS * self._step, MOST_VALUES // rows.num_classes))
             order = random_order(len(rows), seed, rows.values.device)
             rows = rows[order if every_row else order[:limit]]
         self.rows, self._correct = rows, correct
@@ -45,18 +47,21 @@ class Posteriors:
 
     def _chunk(self, start: int) -> Chunk:
         rows = self.rows[start : start + self._step]
-        scores = rows.dense().double()
+        scores = rows.dense()
         labels = scores.new_empty(0).long() if rows.labels is None else rows.labels
-        posterior = self._correct(scores).exp()
-        return Chunk(scores, posterior, labels, (scores.max(1).indices, posterior.max(1).indices))
+        posterior = exp_in_place(self._correct(scores))
+        return Chunk(
+            scores, posterior.double(), labels, (scores.max(1).indices, posterior.max(1).indices)
+        )
 
     @cached_property
-    def first(self) -> Chunk:
-        return self._chunk(0)
+    def sample(self) -> list[Chunk]:
+        """The first few chunks, which hold all rows or a random part."""
+        return list(map(self._chunk, range(0, len(self), self._step)[:KEPT_CHUNKS]))
 
     def __iter__(self) -> Iterator[Chunk]:
-        yield self.first
-        yield from map(self._chunk, range(self._step, len(self), self._step))
+        yield from self.sample
+        yield from map(self._chunk, range(0, len(self), self._step)[KEPT_CHUNKS:])
 
 
 @dataclass(frozen=True)
