@@ -15,7 +15,7 @@ from ..core.inputs import (
     normalised_logs,
     score_width,
 )
-from ..core.numerics import as_result, at_least_float32, plain_torch, result_dtype
+from ..core.numerics import as_result, at_least_float32, piece_rows, plain_torch, result_dtype
 from .map import Calibration
 
 
@@ -98,7 +98,10 @@ class Corrector(nn.Module):
     def exactly(self, log_probs: Tensor, scores: Tensor) -> Tensor:
         """Corrected in float64, in the shape and on the device of the `scores` they came from."""
         device = self.calibration.bias.device
-        corrected = self.from_log_probabilities(log_probs.to(device).double())
+        corrected = torch.empty(log_probs.shape, dtype=torch.float64, device=device)
+        step = piece_rows(log_probs.shape[1], device)
+        for chunk, into in zip(log_probs.split(step), corrected.split(step), strict=True):
+            into.copy_(self.from_log_probabilities(chunk.to(device).double()))
         return as_result(corrected, scores.device).unflatten(0, scores.shape[:-1])
 
     def forward(self, scores: Tensor) -> Tensor:
