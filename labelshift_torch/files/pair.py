@@ -146,16 +146,13 @@ def _label_column(table: Table, name: str | None, option: str) -> str:
 def _named_scores(table: Table, patterns: Sequence[str]) -> list[str]:
     """The columns that --scores names. A file that has none of them is matched to the other."""
     header, exact = table.header, set(table.header)
-    found = [
-        [p] if p in exact else [n for n in header if fnmatchcase(n, p)] or [table.find(p)]
-        for p in patterns
-    ]
-    if all(names == [None] for names in found):
+    matches = [[p] if p in exact else [n for n in header if fnmatchcase(n, p)] for p in patterns]
+    if not any(matches) and not any(map(table.find, patterns)):
         return []
     columns = [
-        table.require(pattern, "--scores") if name is None else name
-        for pattern, names in zip(patterns, found, strict=True)
-        for name in names
+        name
+        for pattern, names in zip(patterns, matches, strict=True)
+        for name in names or [table.require(pattern, "--scores")]
     ]
     if len(set(columns)) < len(columns):
         raise ValueError(f"--scores names {max(columns, key=columns.count)!r} twice")

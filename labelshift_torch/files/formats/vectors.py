@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from .numbers import NotANumber, is_number, is_text
 
-SPARK_VECTOR = ["type", "size", "indices", "values"]
+SPARK_VECTOR = {"type", "size", "indices", "values"}
 # "[0.1, 0.9]" from Python, and "[0.1 0.9]" from NumPy
 PRINTED_LIST = r"(?i)^\s*\[([\s,]*([+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|-?inf|nan))+[\s,]*\]\s*$"
 PRINTED_PAIRS = r"""^\[\{['"]label['"]: .*['"]score['"]: """
@@ -32,7 +32,8 @@ def as_lists(column: pa.Array) -> pa.Array | None:
         inner = pc.utf8_trim(pc.replace_substring(column, ",", " "), "[] \r\n\t")
         return pc.ascii_split_whitespace(inner)
     if pa.types.is_struct(kind):
-        return column.flatten()[-1] if [field.name for field in kind] == SPARK_VECTOR else None
+        is_vector = {field.name for field in kind} == SPARK_VECTOR
+        return pc.struct_field(column, "values") if is_vector else None
     if pa.types.is_map(kind):
         column = column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
     elif not pa.types.is_nested(kind):
