@@ -25,6 +25,10 @@ MOST_LINES = 10  # the colour cycle's length
 MOST_CELLS = 125  # a side of the confusion image; finer cells vanish between pixels
 LONGEST_NAME = 24
 SOURCE_COLOUR, TARGET_COLOUR = "#a6a6a6", "#0072b2"
+CAUTIONS = {
+    "input_shift": "The inputs changed too; the intervals allow for that",
+    "unexplained": "Label shift does not explain this target",
+}
 
 
 def plot_mix(
@@ -33,6 +37,7 @@ def plot_mix(
     """Draw the source mix and the estimated target mix, with `level` intervals unless None.
 
     Above 30 classes the bars give way to a curve over the classes, ranked by estimated share.
+    Where more than the mix has changed, a caption says so; unexplained shares are hatched.
 
     Args:
         estimate: what to draw.
@@ -54,7 +59,12 @@ def plot_mix(
     label = f"target, estimated by {estimate.method}"
     if few:
         ax.bar(x - 0.4, source, 0.4, color=SOURCE_COLOUR, label="source")
-        ax.bar(x, target, 0.4, color=TARGET_COLOUR, label=label)
+        hatch = (
+            "//"
+            if estimate.verdict == "unexplained" and not estimate.findings.num_labelled
+            else None
+        )
+        ax.bar(x, target, 0.4, color=TARGET_COLOUR, label=label, hatch=hatch, edgecolor="white")
         _name_ticks(ax.xaxis, names, slant=True)
         ax.set_xlabel("class")
     else:
@@ -77,6 +87,8 @@ def plot_mix(
         ]
         size = 5 if few else 1.5
         ax.plot(x, truth, "D", color="#d55e00", markersize=size, label="target, true", zorder=3)
+    if estimate.verdict in CAUTIONS:
+        ax.set_title(CAUTIONS[estimate.verdict], fontsize="small", loc="right", color="#d55e00")
     ax.set_ylabel("share of rows")
     ax.set_ylim(0, 1.2 * ax.get_ylim()[1])  # room for the legend
     ax.legend(fontsize="small", loc="upper center", ncols=2)

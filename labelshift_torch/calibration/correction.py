@@ -74,16 +74,22 @@ class Corrector(nn.Module):
     """Maps scores [..., K] (or [n], [..., 1] for two classes) to the target's log-probabilities.
 
     It holds only buffers and has no data-dependent branch, so it exports and compiles.
+    `alignment` maps the calibrated log-likelihoods [n, K], where the inputs have changed too.
     """
 
     log_prior: Tensor
 
     def __init__(
-        self, calibration: Calibration, mix: Tensor, source_prior: Tensor, inputs: str = "logits"
+        self,
+        calibration: Calibration,
+        mix: Tensor,
+        source_prior: Tensor,
+        inputs: str = "logits",
+        alignment: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.inputs = inputs
-        self.calibration = calibration
+        self.calibration, self.alignment = calibration, alignment
         # A class that the source mix lacks keeps a weight of 1, under `Calibration.identity`.
         self.register_buffer("log_prior", mix.where(source_prior > 0, 1 / len(mix)).log())
 
@@ -112,5 +118,7 @@ class Corrector(nn.Module):
 
     def from_log_probabilities(self, log_probs: Tensor) -> Tensor:
         likelihood = self.calibration.log_likelihood(log_probs)
+        if self.alignment is not None:
+            likelihood = self.alignment(likelihood)
         corrected = (likelihood + self.log_prior.to(likelihood)).log_softmax(1)
         return corrected + 0 * log_probs[:, :1]  # a row of NaN stays one

@@ -249,6 +249,7 @@ class Reweighter:
             estimate = statistics.estimate(
                 train_prior=self._prior(statistics.classes, None),
                 applied_weights=self.applied_weights,
+                check=self.check == "hold",
             )
             test = None if self.check == "off" else estimate.label_shift_test
             held = test is not None and test.is_serious and self.check == "hold"

@@ -1,7 +1,7 @@
 """What an estimator is given, and what it returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Protocol, TypeAlias, runtime_checkable
 
@@ -49,6 +49,7 @@ class Evidence:
     prior_is_sampled: bool = False  # whether `source_prior` is only the validation mix
     # Kish's design effect of each side: how many tokens or pixels are worth one independent row.
     design_effects: tuple[float, float] = (1.0, 1.0)
+    labelled: Rows | None = None  # a sample of the rows that `target_counts` counts
 
     @cached_property
     def _rows(self) -> KeptRows:
@@ -86,6 +87,13 @@ class Evidence:
             for effect, rows, total in zip(self.design_effects, self._rows, totals, strict=True)
         )
         return source, target
+
+    def without_labels(self) -> "Evidence":
+        """As if the labelled target rows had not been given."""
+        if self.target_counts is None:
+            return self
+        rows = self.num_target - int(self.target_counts.sum())
+        return replace(self, num_target=rows, target_counts=None, labelled=None)
 
     def widen(self, values: Tensor) -> Tensor:
         """Values for the known classes as [K], with zeros for the others."""

@@ -24,6 +24,8 @@ def json_object(pair: FilePair, found: Estimate) -> dict[str, Any]:
                 "target_prior": _interval(found, "prior"),
                 "weights": _interval(found, "weights"),
             },
+            "verdict": found.verdict,
+            "trust": found.trust,
             "shift_test": _test(found.shift_test),
             "label_shift_test": _test(found.label_shift_test),
             "unestimated": [pair.classes[index] for index in found.unestimated],

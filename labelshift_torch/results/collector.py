@@ -1,5 +1,6 @@
 """Fold batches into sums and row samples, in chunks of the size that the device likes."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -27,6 +28,7 @@ from .formats import SUMS
 from .plan import Plan
 
 SIDES = ("source", "target")
+SAMPLES = (*SIDES, "labelled")  # the target's labelled rows are kept apart
 MAX_WAITING_ROWS = 4096  # of one batch
 MAX_WAITING = 256  # batches; each costs host memory however small it is
 
@@ -143,7 +145,9 @@ class Collector:
         """Returns a table whose rows are finite where the given ones are."""
         plan = self.plan
         scores, kept = both_columns(at_least_float32(table), plan.inputs), mask
-        if side == "target" and labels is not None:  # a labelled target row is only counted
+        if side == "target" and labels is not None:
+            rows = Rows.of(normalised_logs(scores, plan.inputs).float(), plan.top, labels)
+            self._sample("labelled", rows).add(rows, labels != plan.num_classes)
             kept, labels = labels == plan.num_classes, None
             kept = kept if mask is None else kept & mask
         if plan.inputs == "features":
@@ -188,8 +192,9 @@ class Collector:
 
     def _sample(self, side: str, rows: Rows) -> RowSample:
         if side not in self._samples:
-            seed = len(SIDES) * self.plan.seed + SIDES.index(side)
-            self._samples[side] = RowSample(self.plan.capacity(rows.values.shape[1]), seed)
+            seed = len(SIDES) * self.plan.seed + SAMPLES.index(side)
+            plan = self.plan if side in SIDES else replace(self.plan, rows="sample")
+            self._samples[side] = RowSample(plan.capacity(rows.values.shape[1]), seed)
         return self._samples[side]
 
     def _own_sums(self) -> None:
@@ -225,6 +230,10 @@ class Collector:
         self._flush(*SIDES)
         source, target = (self._samples[s].rows() if s in self._samples else None for s in SIDES)
         return source, target
+
+    def labelled_rows(self) -> Rows | None:
+        self._flush("target")
+        return self._samples["labelled"].rows() if "labelled" in self._samples else None
 
     def merge(self, other: "Collector") -> None:
         self.load(other.state())

@@ -9,6 +9,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ..alignment.explanation import Verdict
+from ..alignment.map import Alignment
 from ..calibration.correction import Corrector, class_weights
 from ..calibration.map import Calibration
 from ..core.classes import Classes
@@ -195,6 +197,26 @@ class Estimate(Deciding):
         return self.findings.label_shift_test
 
     @property
+    def verdict(self) -> Verdict:
+        """What happened to the target, as one of five strings.
+
+        "no_shift" and "label_shift" mean that the check passed. With "input_shift" the inputs
+        changed too, and the answer allows for it. With "unexplained" neither fits, or the target's
+        labels contradict the outputs. "untested" means that no rows of scores were kept.
+        """
+        return self.findings.verdict
+
+    @property
+    def trust(self) -> float:
+        """From 1 down to 0, where the unlabelled rows' answer fell back to the calibrated model."""
+        return self.findings.trust
+
+    @property
+    def alignment(self) -> Alignment | None:
+        """What `correct` does to the calibrated log-likelihoods; None under plain label shift."""
+        return self.findings.alignment
+
+    @property
     def evidence(self) -> Evidence | None:
         """The sums and rows behind the estimate, which are not saved with it."""
         return getattr(self.findings, "evidence", None)
@@ -220,14 +242,16 @@ class Estimate(Deciding):
                 "labelshift_torch.correct(logits, found.source_prior, found.target_prior)."
             )
         mix = self._widen(self.findings.posterior.rows_mix) if shifted else self.source_prior
-        return Corrector(self.calibration, mix, self.source_prior, self.inputs)
+        alignment = self.alignment if shifted else None
+        return Corrector(self.calibration, mix, self.source_prior, self.inputs, alignment)
 
     @plain_torch()
     def correct(self, logits: Array) -> Tensor:
         """The target's log-probabilities, from outputs of the kind that were estimated on.
 
         The outputs are first calibrated on the validation rows, if those were kept. The mix used is
-        shrunk by its noise, so that no class is ruled out on the word of a noisy zero.
+        shrunk by its noise, so that no class is ruled out on the word of a noisy zero. Where the
+        inputs changed too, the outputs are aligned, and where nothing fits, only calibrated.
 
         Args:
             logits: [n, K], [n, ..., K], or [n] for two classes. A data frame is read by name.
@@ -264,10 +288,9 @@ class Estimate(Deciding):
     @plain_torch()
     def recalibrated(self, statistics: _ValidationRows) -> "Estimate":
         """The same target mix, corrected for a changed model whose validation rows are given."""
-        evidence, findings = (
-            statistics.source_evidence(self.source_prior),
-            copy.copy(self.findings),
-        )
+        # The alignment is fitted first, under the calibration of the model that scored the target.
+        evidence, _ = statistics.source_evidence(self.source_prior), self.alignment
+        findings = copy.copy(self.findings)
         findings.calibration = calibration_for(evidence)
         findings.changed_model, findings.outlook = evidence, None
         return replace(self, findings=findings)
@@ -297,6 +320,10 @@ class Estimate(Deciding):
                 self._implied_mix is not None,
                 self.shift_test,
                 self.label_shift_test,
+                self.verdict,
+                self.trust,
+                self.findings.num_labelled,
+                self.findings.labels_to_halve,
             )
         )
 

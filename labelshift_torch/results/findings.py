@@ -6,6 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..alignment.explanation import Explanation, Verdict, verdict_of
+from ..alignment.fallback import explain_rejected
+from ..alignment.map import Alignment, alignment_from_state, alignment_state
+from ..alignment.scoring import Affine, Scorer
+from ..alignment.target_labels import explain_with_labels, labels_to_halve
 from ..calibration.fit import fit_rows
 from ..calibration.map import Calibration
 from ..calibration.training_mix import implied_mix, is_balanced
@@ -58,11 +63,16 @@ class Findings:
     outlook: Outlook | None = None
     changed_model: Evidence | None = None  # its rows, if the estimate was recalibrated for one
 
-    def __init__(self, evidence: Evidence, fit: Fit) -> None:
-        self.evidence, self._fit = evidence, fit
+    def __init__(self, evidence: Evidence, fit: Fit, check: bool = True) -> None:
+        self.evidence, self._fit, self._check = evidence, fit, check
         self.counts = evidence.counts  # validation rows of every class
-        self.prior = fit.prior
         self.design_effects = evidence.design_effects
+        self.num_labelled = (
+            0 if evidence.target_counts is None else int(evidence.target_counts.sum())
+        )
+        # Only a method that shrinks its own answer, as `auto` does, also revises it.
+        revised = fit.posterior and self._explanation
+        self.prior = revised.estimate if revised else fit.prior
 
     @cached_property
     @plain_torch()
@@ -95,15 +105,70 @@ class Findings:
 
     @cached_property
     @plain_torch()
-    def posterior(self) -> Posterior:
+    def _under_label_shift(self) -> Posterior:
         if self._fit.posterior and self.implied_mix is None:
             return self._fit.posterior
         return posterior_mix(self._noise, self._as_trained)
+
+    @property
+    def _plain_explanation(self) -> Explanation:
+        """The answer under label shift, with the variance that its intervals have."""
+        centre, variance, chance = spread_of(self._noise, self.evidence.effective_target_rows)
+        variance = variance + chance * (centre * (1 - centre)).clamp(min=0)
+        posterior = replace(self._under_label_shift, variance=variance)
+        estimate = (self._fit.posterior or posterior).rows_mix
+        return Explanation(estimate, posterior, Affine.identity(estimate))
+
+    @cached_property
+    @plain_torch()
+    def _explanation(self) -> Explanation | None:
+        """None where label shift is all that is known of the target."""
+        evidence = self.evidence
+        test = self.label_shift_test if self._check and len(evidence.known) > 1 else None
+        rejected, labelled = test if test and test.rejects else None, evidence.labelled
+        labelled = labelled and labelled[evidence.counts[labelled.labels] > 0]
+        if not rejected and not (labelled and len(evidence.known) > 1):
+            return None
+        scorer, found = Scorer(self._as_trained, self.calibration), self._plain_explanation
+        if rejected:
+            found = explain_rejected(scorer, *_both_sides(evidence), found, rejected)
+        return explain_with_labels(scorer, labelled, evidence.target, found) if labelled else found
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        """The mixes to correct and to train with."""
+        return self._explanation.posterior if self._explanation else self._under_label_shift
+
+    @cached_property
+    @plain_torch()
+    def alignment(self) -> Alignment | None:
+        found = self._explanation
+        return found and Alignment.of_known(*found.aligning, self.counts > 0)
+
+    @cached_property
+    def trust(self) -> float:
+        return self._explanation.trust if self._explanation else 1.0
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        explained = self._explanation and self._explanation.verdict
+        return explained or verdict_of(self.shift_test, self.label_shift_test)
+
+    @cached_property
+    @plain_torch()
+    def labels_to_halve(self) -> int | None:
+        """How many random target labels in all would halve the intervals, if any number would."""
+        if not self._has_scores:
+            return None
+        found = self._explanation or self._plain_explanation
+        return labels_to_halve(Scorer(self.evidence, self.calibration), found)
 
     @cached_property
     @plain_torch()
     def spread(self) -> tuple[Tensor, Tensor, Tensor | float]:
         """The `centre`, `variance` and `chance` of `score_interval`."""
+        if self._explanation:
+            return self._explanation.estimate, self._explanation.posterior.variance, 0.0
         return spread_of(self._noise, self.evidence.effective_target_rows)
 
     @cached_property
@@ -136,7 +201,7 @@ class Findings:
         evidence = self._as_trained
         if self._training_mix_is_hidden and self.implied_mix is None:
             # Few rows may not show it, but the model may have been trained on the target's mix.
-            mix = evidence.widen(self.posterior.rows_mix)
+            mix = evidence.widen(self._under_label_shift.rows_mix)
             evidence = replace(evidence, applied_weights=mix)
         return self._fit.calibration or calibration_for(evidence)
 
@@ -147,7 +212,7 @@ class Findings:
         if not self._has_scores:
             return None
         mix = self.evidence.widen(self.posterior.rows_mix)
-        return accuracy_gain(self.calibration, mix, _both_sides(self.evidence)[1])
+        return accuracy_gain(self.calibration, mix, _both_sides(self.evidence)[1], self.alignment)
 
     @cached_property
     @plain_torch()
@@ -191,6 +256,7 @@ class Findings:
             "outlook": self.outlook and self.outlook.state(),
             "posterior": POSTERIOR.write(self.posterior),
             "calibration": dict(self.calibration.state_dict()),
+            "alignment": alignment_state(self.alignment),
         }
 
     @classmethod
@@ -202,5 +268,6 @@ class Findings:
             outlook=state["outlook"] and Outlook.from_state(state["outlook"]),
             posterior=Posterior(**POSTERIOR.read(state["posterior"])),
             calibration=Calibration.from_state_dict(state["calibration"]),
+            alignment=alignment_from_state(state["alignment"]),
         )
         return findings

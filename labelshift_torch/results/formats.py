@@ -1,6 +1,8 @@
 """What an `Estimate` and a `ShiftStatistics` store, key by key, and how older versions are read."""
 
+from ..alignment.explanation import verdict_of
 from ..core.storage import Format, Record, State
+from ..diagnostics.shift_tests import ShiftTest
 
 CLASSES = Record("count", "names", "columns", "numbers", "features")
 
@@ -14,6 +16,11 @@ def _estimate_from_1(state: State) -> State:
     findings = state["findings"] | {"counts": state["counts"], "prior": state["prior"]}
     findings |= {"implied_mix": None, "correction_gain": None, "design_effects": (1.0, 1.0)}
     findings["outlook"] = None
+    tests = (
+        findings[key] and ShiftTest(**findings[key]) for key in ("shift_test", "label_shift_test")
+    )
+    findings |= {"verdict": verdict_of(*tests), "trust": 1.0, "alignment": None}
+    findings |= {"num_labelled": 0, "labels_to_halve": None}
     classes = classes_from_1(len(state["counts"]), state["inputs"], state["names"])
     return state | {"findings": findings, "classes": classes}
 
@@ -39,6 +46,10 @@ FINDINGS = Record(
     "implied_mix",
     "correction_gain",
     "design_effects",
+    "verdict",
+    "trust",
+    "num_labelled",
+    "labels_to_halve",
 )
 PERFORMANCE = Record("figures", "confusion")
 POSTERIOR = Record("rows_mix", "population", "variance")

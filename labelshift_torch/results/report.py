@@ -8,6 +8,11 @@ from ..diagnostics.shift_tests import ShiftTest
 MOST_CLASSES, MOST_NAMES, NAME_WIDTH, LINE_WIDTH = 100, 8, 40, 100
 LEAST_GAIN = 0.005
 UNTESTED = "Not tested: this needs rows of class scores (keep_rows=True)."
+UNSEEN = "A change in p(y|x) alone cannot be seen without target labels."
+CAUSES = (
+    "the inputs changed too, a new class appeared, or one side holds scores of rows that the "
+    "model was trained on."
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,10 @@ class Summary:
     trained_unevenly: bool  # as the model's outputs show, while validation is balanced
     shift_test: ShiftTest | None
     label_shift_test: ShiftTest | None
+    verdict: str
+    trust: float
+    num_labelled: int  # target rows
+    labels_to_halve: int | None
 
 
 def render(summary: Summary) -> str:
@@ -121,24 +130,34 @@ def _shifted(summary: Summary) -> str:
 def _worth_correcting(gain: float) -> str:
     if gain < LEAST_GAIN:
         return f"Little: it should gain under {100 * LEAST_GAIN:g} points of accuracy."
-    return f"Yes: under label shift it should gain about {100 * gain:.1f} points of accuracy."
+    return f"Yes: it should gain about {100 * gain:.1f} points of accuracy."
 
 
 def _explained(summary: Summary) -> str:
     test = summary.label_shift_test
     if test is None:
         return UNTESTED
-    if test.is_serious:
-        return (
-            f"No ({_p(test)}): the inputs changed too, or a new class appeared. Do not rely on "
-            "these weights; label some target rows."
+    labelled = f"the {summary.num_labelled:,} target labels"
+    if not test.rejects:
+        if summary.verdict == "unexplained":
+            return f"No: the outputs fit ({_p(test)}), but {labelled} give another mix."
+        unseen = "" if summary.num_labelled else f" {UNSEEN}"
+        return f"It can ({_p(test)}).{unseen}"
+    if summary.num_labelled:
+        remedy = f"The correction and the intervals rest on {labelled}."
+    elif summary.verdict == "input_shift":
+        remedy = "The correction, the safe weights and the intervals allow for it."
+    elif summary.trust < 1:
+        remedy = (
+            f"Nothing fits well, so the correction and the safe weights keep {summary.trust:.0%} "
+            "of their strength, and the intervals are wider."
         )
-    if test.rejects:
-        return (
-            f"Not quite ({_p(test)}): the inputs changed a little too, or a new class appeared. "
-            "The weights may be off by more than their intervals."
-        )
-    return f"It can ({_p(test)}). A change in p(y|x) alone cannot be seen without target labels."
+    else:
+        remedy = "Nothing here allows for it. Do not rely on these weights."
+    if summary.method != "auto":
+        remedy += f" The shares and weights above are still those of {summary.method}."
+    answer = "Not alone" if summary.verdict == "input_shift" else "No"
+    return f"{answer} ({_p(test)}): {CAUSES} {remedy}"
 
 
 def _listing(classes: list[int], names: list[str]) -> str:
@@ -156,6 +175,16 @@ def _lookalikes(summary: Summary, names: list[str]) -> str:
 
 
 def _advice(summary: Summary) -> str:
+    count, labels = summary.labels_to_halve, ""
+    if count is not None:
+        rounded = round(count, 2 - len(str(count)))
+        labels = f"Labels of about {rounded:,} random target rows in all would halve the intervals."
+    if summary.verdict in ("input_shift", "unexplained") or summary.num_labelled:
+        return labels or "More target rows, and labels for a random few of them."
+    return f"{_more_rows(summary)} {labels}".strip()
+
+
+def _more_rows(summary: Summary) -> str:
     validation, target = summary.noise_sources
     if validation + target <= 0:
         return "Validation rows of the other classes."

@@ -20,6 +20,7 @@ from ..core.inputs import (
 from ..core.numerics import as_result, plain_torch
 from ..core.storage import State, moved
 from ..estimators.base import Estimator, Evidence, Fit, KeptRows, Noise
+from ..estimators.maximum_likelihood import Auto
 from ..estimators.names import METHODS, as_estimator
 from .collector import SIDES, Collector
 from .estimate import Estimate, checked_train_prior
@@ -35,7 +36,9 @@ def _fit(estimator: Estimator, evidence: Evidence) -> Fit:
         counts = labelled[evidence.known] + 1e-12 * prior
         prior = counts / counts.sum()
     elif len(prior) > 1:
-        return estimator.fit(evidence)
+        # `auto` weighs the labels afterwards, in a way that does not assume label shift.
+        later = isinstance(estimator, Auto) and evidence.labelled
+        return estimator.fit(evidence.without_labels() if later else evidence)
     return Fit(prior, True, Noise(prior, *prior.new_zeros(2, len(prior))))
 
 
@@ -217,6 +220,7 @@ class ShiftStatistics:
         *,
         applied_weights: Array | None = None,
         class_names: ClassNames | None = None,
+        check: bool = True,
     ) -> Estimate:
         """Estimate the target's class mix from the rows so far; more can be added afterwards.
 
@@ -225,6 +229,7 @@ class ShiftStatistics:
             train_prior: [K] the mix that the weights are relative to; by default the validation's.
             applied_weights: [K] class weights that the model has already been trained with.
             class_names: [K] names for the classes, in their order.
+            check: False takes label shift for granted, so nothing is aligned or falls back.
 
         Raises:
             BadRowError: a row held NaN, contradicted `inputs`, or had a label that is no class.
@@ -247,7 +252,7 @@ class ShiftStatistics:
             fit.converged,
             evidence.prior_is_sampled,
             classes,
-            Findings(evidence, fit),
+            Findings(evidence, fit, check),
         )
 
     @plain_torch()
@@ -284,6 +289,7 @@ class ShiftStatistics:
             applied_weights,
             train_prior is None,
             collector.design_effects(),
+            collector.labelled_rows(),
         )
 
     def _checked_collector(self, *sides: str) -> Collector:

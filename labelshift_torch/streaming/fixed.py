@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.rows import Rows
 from ..solvers.least_squares import match_moments
 from ..solvers.simplex import project_simplex
-from .reader import dense_chunks
+from .reader import Reader, dense_chunks
 
 LARGEST_TABLE = 2**29  # values: 4 GiB
 
@@ -22,7 +22,7 @@ class MomentMatcher(ABC):
     kept: Tensor  # what the mode remembers of the stream
 
     @classmethod
-    def of(cls, source: Rows, start: Tensor, memory: int) -> "MomentMatcher":
+    def of(cls, source: Rows, reader: Reader, start: Tensor, memory: int) -> "MomentMatcher":
         if len(start) * source.num_classes > LARGEST_TABLE:
             raise ValueError(
                 f"{source.num_classes} classes are too many for a mode that keeps a confusion "
@@ -31,7 +31,7 @@ class MomentMatcher(ABC):
         counts = source.label_counts()
         means, place = counts.new_zeros(len(start), len(counts)), (counts > 0).cumsum(0) - 1
         for log_probs, labels in dense_chunks(source):
-            means.index_add_(0, place[labels], log_probs.exp())
+            means.index_add_(0, place[labels], reader.outputs(log_probs))
         self = cls(means.div_(counts[counts > 0, None]).mT, start, memory, start)
         self._begin()
         return self

@@ -5,7 +5,8 @@ from ..results.formats import classes_from_1
 
 
 def _tracker_from_1(state: State) -> State:
-    return state | {"classes": classes_from_1(len(state["_source_prior"]), state["inputs"])}
+    classes = classes_from_1(len(state["_source_prior"]), state["inputs"])
+    return state | {"classes": classes, "alignment": None}
 
 
 TRACKER_FORMAT = Format("PriorTracker", 2, {1: _tracker_from_1})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..alignment.map import Alignment
 from ..calibration.fit import Calibration
 from ..core.inputs import both_columns, normalised_logs
 from ..core.numerics import piece_rows
@@ -28,6 +29,7 @@ class Reader:
     top: int | None  # the scores that each validation row kept, where classes are many
     known: Tensor  # the classes that have validation rows
     offset: Tensor  # added to the log-likelihood of each of them
+    alignment: Alignment | None = None  # of the stream's log-likelihoods with the validation rows'
 
     @classmethod
     def fit(cls, source: Rows, calibration: Calibration, inputs: str) -> tuple["Reader", Tensor]:
@@ -51,6 +53,20 @@ class Reader:
         """[n, K], with the top k that validation rows kept, so that one calibration serves both."""
         log_probs = normalised_logs(both_columns(table, self.inputs), self.inputs)
         return Rows.of(log_probs, self.top).dense().double()
+
+    def aligned(self, log_likelihood: Tensor) -> Tensor:
+        return log_likelihood if self.alignment is None else self.alignment(log_likelihood)
+
+    def outputs(self, log_probs: Tensor, log_likelihood: Tensor | None = None) -> Tensor:
+        """The vectors [n, K] whose means the fixed modes match.
+
+        These are the model's own probabilities, unless only its calibrated ones can be aligned.
+        """
+        if self.alignment is None:
+            return log_probs.exp()
+        if log_likelihood is None:
+            log_likelihood = self.calibration.log_likelihood(log_probs)
+        return log_likelihood.softmax(1)
 
     def likelihoods(self, log_likelihood: Tensor) -> Tensor:
         """p(x|y) for the known classes, scaled so that each row sums to 1."""

@@ -5,6 +5,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from ..alignment.map import Alignment, alignment_from_state, alignment_state
 from ..calibration.correction import Corrector, class_weights
 from ..calibration.fit import Calibration, fit_rows
 from ..core.audit import Audit
@@ -89,6 +90,7 @@ class PriorTracker:
     ) -> "PriorTracker":
         """A tracker that starts at `found.target_prior`, with its calibration and source rows.
 
+        If `found` has aligned the target with the source, the stream is aligned in the same way.
         The other arguments are as for `PriorTracker`. An estimate that was loaded from a file holds
         no rows, and raises ValueError.
         """
@@ -105,7 +107,8 @@ class PriorTracker:
         device, self._two_columns, self.classes = source.values.device, False, found.classes
         calibration = Calibration.from_state_dict(moved(found.calibration.state_dict(), device))
         prior, start = (p.to(device).double() for p in (found.source_prior, found.target_prior))
-        self._start(source, calibration, prior, start, memory, level)
+        alignment = alignment_from_state(moved(alignment_state(found.alignment), device))
+        self._start(source, calibration, prior, start, memory, level, alignment)
         return self
 
     def _start(
@@ -116,10 +119,12 @@ class PriorTracker:
         start: Tensor,
         memory: int | None,
         level: float,
+        alignment: Alignment | None = None,
     ) -> None:
         assert source.labels is not None
         counts, device = source.label_counts(), prior.device
         self._reader, predicted = Reader.fit(source, calibration, self.inputs)
+        self._reader.alignment = alignment
         self._source_prior, self._audit = prior, Audit(self.inputs, device)
         self.unestimated: list[int] = (counts == 0).nonzero()[:, 0].tolist()
         self._alarm = Alarm.start(predicted, source.labels, counts, prior, level)
@@ -133,7 +138,7 @@ class PriorTracker:
             chain_on(device)  # built now, as it is copied from the host
         else:
             kind = FIXED_MODES[self.mode]
-            self._follower = kind.of(source, start, int(memory or DEFAULT_MEMORY))
+            self._follower = kind.of(source, self._reader, start, int(memory or DEFAULT_MEMORY))
 
     @plain_torch()
     def update(self, logits: Array, mask: Array | None = None) -> None:
@@ -161,10 +166,11 @@ class PriorTracker:
             good = log_probs[:, :1].isfinite()
             log_likelihood = self._reader.calibration.log_likelihood(log_probs).where(good, 0)
             self._alarm.update(log_likelihood.argmax(1), good[:, 0].double())
+            aligned = self._reader.aligned(log_likelihood)
             if self.mode == "adaptive":
-                self._follower.update(self._reader.likelihoods(log_likelihood))
+                self._follower.update(self._reader.likelihoods(aligned.where(good, 0)))
             else:
-                self._follower.update(log_probs.exp().where(good, 0))
+                self._follower.update(self._reader.outputs(log_probs, aligned).where(good, 0))
 
     def _current_mix(self) -> Tensor:
         if self._mix is None:
@@ -237,7 +243,9 @@ class PriorTracker:
         if table.is_cpu:
             inspect(Audit(self.inputs, table.device), table, "logits")
         mix = self._current_mix().clamp(min=1e-3 / self.num_classes)  # rule no class out
-        corrector = Corrector(self._reader.calibration, mix, self._source_prior, self.inputs)
+        corrector = Corrector(
+            self._reader.calibration, mix, self._source_prior, self.inputs, self._reader.alignment
+        )
         corrected = corrector.exactly(self._reader.log_probs(table), scores)
         return as_result(corrected, device)
 
@@ -250,6 +258,7 @@ class PriorTracker:
         return TRACKER.write(self) | {
             "classes": CLASSES.write(self.classes),
             "reader": READER.write(self._reader) | {"calibration": calibration},
+            "alignment": alignment_state(self._reader.alignment),
             "follower": FILTERS[self.mode].write(self._follower),
             "alarm": ALARM.write(self._alarm),
             "audit": AUDIT.write(self._audit),
@@ -263,6 +272,7 @@ class PriorTracker:
         self.classes = Classes(**CLASSES.read(state["classes"]))
         calibration = Calibration.from_state_dict(state["reader"]["calibration"])
         self._reader = Reader(calibration=calibration, **READER.read(state["reader"]))
+        self._reader.alignment = alignment_from_state(state["alignment"])
         kind = FIXED_MODES.get(self.mode, FilterBank)
         self._follower = kind(**FILTERS[self.mode].read(state["follower"]))
         self._alarm, self._mix = Alarm(**ALARM.read(state["alarm"])), None

@@ -1,0 +1,93 @@
+"""The answer when the check rejects label shift: align, and say less the more misfit is left."""
+
+import math
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..core.rows import DENSE_CLASSES, Rows
+from ..diagnostics.samples import at_most, random_order
+from ..diagnostics.shift_tests import LEVEL, ShiftTest
+from ..estimators.base import Posterior
+from .explanation import Explanation
+from .joint_fit import JointFit, fit_jointly
+from .scoring import Affine, Moments, Scorer
+
+# Distances are in standard deviations of one row. Both constants were chosen on the real sites and
+# the image changes of scripts/benchmark_real_shifts.py; within a factor of 1.4 little changes.
+TOLERATED = 0.07  # the squared misfit, over the squared distance explained, that halves the trust
+FARTHEST = 2.0  # explaining more than this distance excuses little further misfit
+FIT_ROWS, FIT_VALUES = 20_000, 2**21  # of each side, in the joint fit
+
+Distance = TypeVar("Distance", float, Tensor)
+
+
+def explain_rejected(
+    scorer: Scorer, source: Rows, target: Rows, rejected: Explanation, test: ShiftTest
+) -> Explanation:
+    """`rejected` is the answer under label shift, and `test` the check that it failed."""
+    prior, identity, unaligned = scorer.evidence.known_prior, rejected.aligning, rejected.posterior
+    fit = _aligned(scorer, source, target, unaligned, test)
+    seen = scorer.moments(target, identity.under(prior))
+    expected = scorer.moments(source, identity.under(scorer.evidence.counts[scorer.evidence.known]))
+    explained = _squared_distance(seen, expected, prior) + max(0, test.distance**2 - fit.misfit**2)
+    trust = trust_in(fit.misfit**2, explained)
+
+    # With no trust, the mix lies between the source's, which holds if only the inputs changed, and
+    # the calibrated model's mean, which holds if the inputs cause the label.
+    fitted, resort = fit.posterior, (prior + seen.mean) / 2
+    estimate = resort.lerp(fitted.rows_mix, trust)
+    between = trust * (fitted.rows_mix - resort) ** 2 + (seen.mean - resort) ** 2
+    variance = fitted.variance + (1 - trust) * between
+
+    # A rejection by a hair is often a false alarm, so the answer leaves label shift's gradually.
+    doubt = min(1.0, math.log10(LEVEL / max(test.p_value, 1e-300)))
+    return Explanation(
+        rejected.estimate.lerp(estimate, doubt),
+        Posterior(
+            unaligned.rows_mix.lerp(prior.lerp(fitted.rows_mix, trust), doubt),
+            unaligned.population.lerp(prior.lerp(fitted.population, trust), doubt),
+            unaligned.variance.lerp(variance, doubt).maximum(unaligned.variance),
+        ),
+        identity.toward(fit.aligning, trust * doubt),
+        "input_shift" if trust >= 0.5 else "unexplained",
+        1 - doubt * (1 - trust),
+    )
+
+
+def trust_in(squared_misfit: Distance, squared_explained: Distance) -> Distance:
+    """The share of a correction to keep, from the distances that it leaves and that it explains."""
+    ratio = squared_misfit * (1 / (squared_explained + 1e-12) + 1 / FARTHEST**2)
+    return 1 / (1 + (ratio / TOLERATED) ** 2)
+
+
+def _squared_distance(seen: Moments, expected: Moments, prior: Tensor) -> float:
+    """Between the mean probabilities on the target and those of the source mix, less its noise."""
+    variance = (seen.variance + expected.variance) / 2 + 1e-12
+    gaps = (seen.mean - prior) ** 2 / variance - 1 / seen.rows - 1 / expected.rows
+    return max(0.0, float(gaps.mean()) * (len(gaps) - 1))
+
+
+def _aligned(
+    scorer: Scorer, source: Rows, target: Rows, unaligned: Posterior, test: ShiftTest
+) -> JointFit:
+    if source.top is not None or source.num_classes > DENSE_CLASSES:
+        # Top scores alone do not show how a class's scores have moved in all other rows.
+        return JointFit(Affine.identity(unaligned.rows_mix), unaligned, test.distance)
+    evidence, limit = scorer.evidence, min(FIT_ROWS, FIT_VALUES // source.num_classes)
+    source, target = _evenly(source, limit, evidence.seed), at_most(target, limit, evidence.seed)
+    tables = scorer.table(source), scorer.labels(source), scorer.table(target)
+    return fit_jointly(*tables, unaligned.rows_mix, evidence)
+
+
+def _evenly(source: Rows, limit: int, seed: int) -> Rows:
+    """About `limit` random rows, with the large classes thinned first."""
+    if len(source) <= limit or source.labels is None:
+        return source
+    counts, order = source.label_counts(), random_order(len(source), seed, source.values.device)
+    sizes = counts.sort().values
+    most = ((limit - sizes.cumsum(0) + sizes) / torch.ones_like(sizes).cumsum(0).flip(0)).max()
+    labels, places = source.labels[order].sort(stable=True)
+    rank = torch.arange(len(source), device=labels.device) - (counts.cumsum(0) - counts)[labels]
+    return source[order[places[rank < most]]]
