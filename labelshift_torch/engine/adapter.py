@@ -72,6 +72,10 @@ class Adapter:
         """The target where none was given, and how many of its batches count."""
         raise NotImplementedError
 
+    def _progress(self) -> tuple[float, float]:
+        """The share of training that is done, and its length in epochs; outside training, zeros."""
+        raise NotImplementedError
+
     @property
     def reweighter(self) -> Reweighter:
         """The engine, which holds the state."""
@@ -193,7 +197,10 @@ class Adapter:
 
     def _compute(self, training: bool = True) -> None:
         """Estimate from the rows of the callback's own target."""
-        self._engine.compute(training)
+        engine, (done, epochs) = self._engine, self._progress()
+        made = len(engine.history)
+        engine.epochs = made / done if made and done else epochs * (1 - done)
+        engine.compute(training)
         self._passes.warn_of_unlabelled_positions()
         self._notes.target, self._notes.is_pinned = self._signature, self._given_target is not None
 

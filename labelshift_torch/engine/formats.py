@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from ..core.storage import Format, Record, State
+from ..core.storage import Format, Record, State, moved
 from ..tracing.isolation import fingerprint, same_fingerprint
 from ..tracing.score_form import ScoreForm
 
@@ -24,9 +24,17 @@ def _callback_from_version_1(state: State) -> State:
         "untrained",
         "label_counts",
         "applied_weights",
-        "held",
     )
-    engine = {key: state[key] for key in same} | {"balancing": 0.0, "validation_rows": None}
+    engine = {key: state[key] for key in same} | {
+        "balancing": 0.0,
+        "validation_rows": None,
+        "readiness": 1.0,
+        "skills": [1.0],
+    }
+    if state["held"]:  # it then corrected for the source's mix
+        estimate = engine["estimate"] = moved(state["estimate"], "cpu")
+        source = estimate["source_prior"][estimate["counts"] > 0]
+        estimate["findings"]["posterior"]["rows_mix"] = source / source.sum()
     notes = {key: state[key] for key in ("validations", "validation_owed", "target", "outlets")}
     notes |= {"parameters": state["model"], "buffers": None, "is_pinned": False}
     return {"reweighter": REWEIGHTER.write(engine), "notes": notes}

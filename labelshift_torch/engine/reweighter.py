@@ -28,18 +28,20 @@ from .label_counts import LabelCounts
 from .passes import Passes
 from .policy import damped, over_seen_rows
 from .ranks import Ranks
-from .summaries import metrics, weights_in_words
+from .summaries import after_rejection, metrics, weights_in_words
 from .target import Target
 from .train_mix import LEAST_COUNT, TrainMix
+from .warmup import readiness, skill
 
 STORED_VALUES = 2**18  # of the validation rows: 1 MB of a checkpoint
 _PLAIN = Record(
     "weights",
     "untrained",
     "applied_weights",
-    "held",
+    "readiness",
     "balancing",
     history="_history",
+    skills="_skills",
     train_prior="_counted_prior",
 )
 _ROWS = Record("values", "num_classes", "classes", "labels")
@@ -66,8 +68,10 @@ class Reweighter:
         reweight: True weights each row by β, "logits" takes log β off the logits, and False
             leaves training as it is.
         shrink: Shrink the weights toward 1 by their own noise, and damp them between estimates.
-        check: Where more than the class mix has changed, "hold" draws the weights back toward 1
-            and warns, "warn" only warns, and "off" does not run the check.
+        check: Where more than the class mix has changed, "hold" undoes what it can and draws
+            the weights toward 1 for the rest, "warn" only warns, and "off" does not run the check.
+        epochs: How many estimates training will use. A model that begins untrained gets its
+            weights once it stops improving or, if this is given, for the last quarter.
         train_prior: The training mix [K], as shares or counts, if it is not to be counted.
         inputs: "logits" or "probabilities", for the rows that you feed it.
         class_names: Names [K] for the report.
@@ -77,7 +81,6 @@ class Reweighter:
     Attributes:
         estimate: The method's latest `Estimate`, or None before the first.
         weights: The weights [K] that training uses, or None before the first estimate.
-        held: Whether the check has drawn them back.
 
     Raises:
         ValueError: If an argument is none of its choices.
@@ -97,6 +100,7 @@ class Reweighter:
         *,
         shrink: bool = True,
         check: str = "hold",
+        epochs: float | None = None,
         train_prior: Array | None = None,
         inputs: str = "logits",
         class_names: ClassNames | None = None,
@@ -108,10 +112,10 @@ class Reweighter:
         self.method, self.adjusts_logits = as_estimator(method), adjusts_logits(reweight)
         self.reweight, self.shrink, self.check, self.inputs = reweight, shrink, check, inputs
         self.train_prior, self.class_names = train_prior, class_names
+        self.epochs = epochs
         self.seed, self.ranks = int(seed), Ranks(distributed)
         self.estimate: Estimate | None = None
         self.weights: Tensor | None = None
-        self.held = False
         self.applied_weights: Tensor | None = None  # the β that the model has been trained with
         self.validation_rows: Rows | None = None  # behind the latest estimate or calibration
         self._statistics: ShiftStatistics | None = None
@@ -127,6 +131,8 @@ class Reweighter:
         self.applied_weights = self.applied_weights if same_model else None
         self.untrained: list[int] = []  # classes with no training row
         self.balancing = 0.0  # how far the loss undoes the training mix, from 0 to 1
+        self.readiness = 1.0  # the share of the weights in use, while the model is learning
+        self._skills: list[float] = []
         self.mix: TrainMix | None = None
         self._history: list[Tensor] = []
         self._counted_prior: Tensor | None = None
@@ -251,20 +257,19 @@ class Reweighter:
                 applied_weights=self.applied_weights,
                 check=self.check == "hold",
             )
-            test = None if self.check == "off" else estimate.label_shift_test
-            held = test is not None and test.is_serious and self.check == "hold"
+            rows = estimate.evidence.source if estimate.evidence else None
             if training or self.weights is None:
-                self.weights = self._safe_weights(
-                    estimate, held, damp=self.applied_weights is not None and bool(self._history)
-                )
+                if self.shrink and self.reweight and rows is not None:
+                    self._skills.append(skill(rows))
+                    self.readiness = readiness(self._skills, rows, self.epochs)
+                damp = self.applied_weights is not None and bool(self._history)
+                self.weights = self._safe_weights(estimate, damp)
                 self._history.append(self.weights.cpu())
-        self.estimate, self.held = estimate, held
-        self.validation_rows = estimate.evidence.source if estimate.evidence else None
-        if test is not None and test.rejects:
-            action = 'That could cost accuracy, so the weights are held at 1, but for check="warn".'
+        self.estimate, self.validation_rows = estimate, rows
+        if self._is_rejected(estimate):
             _warn(
                 "the target is not a mixture of the validation classes: more than the class mix "
-                f"has changed (see report()). {action if held else 'The weights may be off.'}"
+                f"has changed (see report()). {after_rejection(estimate, self.check)}"
             )
         self._warn_of(estimate.unestimated, "have no validation rows and keep a weight of 1")
         return estimate
@@ -294,7 +299,7 @@ class Reweighter:
             prior, estimate.source_prior.cpu().double(), 1e-6, 0
         ):
             estimate = estimate.relative_to(prior)
-            self.estimate, self.weights = estimate, self._safe_weights(estimate, self.held, False)
+            self.estimate, self.weights = estimate, self._safe_weights(estimate, False)
         untrained = set(self.untrained) - set(estimate.unestimated) - self._named_untrained
         if self.reweight and self.mix is not None and self.mix.saw_all_rows:
             self._named_untrained |= untrained
@@ -324,17 +329,22 @@ class Reweighter:
         balanced = prior ** (1 - self.balancing) * (prior > 0)
         return balanced / balanced.sum()
 
-    def _safe_weights(self, estimate: Estimate, held: bool, damp: bool) -> Tensor:
+    def _is_rejected(self, estimate: Estimate) -> bool:
+        test = None if self.check == "off" else estimate.label_shift_test
+        return test is not None and test.rejects
+
+    def _safe_weights(self, estimate: Estimate, damp: bool) -> Tensor:
         prior = estimate.source_prior
-        weights = over_seen_rows(
-            estimate.safe_weights if self.shrink else estimate.weights, prior, self.untrained
-        )
+        is_safe = self.shrink or (self.check == "hold" and self._is_rejected(estimate))
+        weights = estimate.safe_weights if is_safe else estimate.weights
+        weights = weights if self.readiness == 1 else 1 + self.readiness * (weights - 1)
+        weights = over_seen_rows(weights, prior, self.untrained)
         if damp and self.shrink and self.weights is not None:
             weights = damped(weights, prior, self.weights, self.required().source_prior)
             weights = over_seen_rows(weights, prior, self.untrained)
         if not weights.isfinite().all():
             raise ValueError("the estimated weights are not finite")
-        return moved(torch.ones_like(weights) if held else weights, weights.device)
+        return moved(weights, weights.device)
 
     def _warn_of(self, classes: list[int], fault: str) -> None:
         if classes:
@@ -381,15 +391,11 @@ class Reweighter:
 
     def corrector(self) -> Corrector:
         """`correct` as a plain module."""
-        return self.required().corrector(shifted=not self.held)
+        return self.required().corrector()
 
     def correct(self, logits: Array) -> Tensor:
         """The target's log-probabilities [n, K] from the model's logits [n, K]."""
-        log_probs = self.required().correct(logits)
-        if not self.held:
-            return log_probs
-        undone = self.corrector().log_prior - self.required().corrector().log_prior
-        return (log_probs + undone.to(log_probs)).log_softmax(-1)
+        return self.required().correct(logits)
 
     def metrics(self) -> dict[str, float]:
         """Figures to log, under names that begin with `label_shift/`."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .reweighter import Reweighter
 
 MOST_LISTED = 30
+HELD = 0.9  # of an estimate's trust; above it the fall-back is too slight to speak of
 
 
 def metrics(estimate: Estimate, weights: Tensor | None, rows: Rows | None) -> dict[str, float]:
@@ -45,8 +46,17 @@ def _mean_by_mix(rows: Rows, values: Tensor, mix: Tensor) -> float:
     return float(mix @ (sums / counts.clamp(min=1)) / mix.sum())
 
 
+def after_rejection(estimate: Estimate, check: str) -> str:
+    if check != "hold":
+        return "The weights may be off."
+    if estimate.trust >= HELD:
+        return "The weights allow for that as far as they can, and may be off."
+    return f'The weights are held back to {estimate.trust:.0%} of the shift, but for check="warn".'
+
+
 def weights_in_words(reweighter: "Reweighter") -> str:
-    weights, names = reweighter.weights, reweighter.required().class_names
+    weights, estimate = reweighter.weights, reweighter.required()
+    names = estimate.class_names
     if not reweighter.reweight or weights is None:
         return "Training is not reweighted."
     shown = sorted((weights - 1).abs().argsort(descending=True)[:MOST_LISTED].tolist())
@@ -56,7 +66,8 @@ def weights_in_words(reweighter: "Reweighter") -> str:
     )
     notes = [
         f"The loss uses these weights: {listing}{', ...' * (len(shown) < len(names))}.",
-        "They are held, since more than the class mix has changed." * reweighter.held,
+        "They are held back, since more than the class mix has changed." * (estimate.trust < HELD),
+        "They are held back until the model has learnt more." * (reweighter.readiness < 1),
         "The loss already balances the classes, and they allow for that."
         * (reweighter.balancing > 0),
     ]

@@ -145,6 +145,13 @@ class TransformersCallback(Adapter, TrainerCallback):
             return None
         return unwrapped_loader(self._trainer.get_eval_dataloader(self._source_name())), None
 
+    def _progress(self) -> tuple[float, float]:
+        state = self._trainer.state
+        is_training = self._trainer.is_in_train and state.max_steps > 0
+        return (
+            (state.global_step / state.max_steps, state.num_train_epochs) if is_training else (0, 0)
+        )
+
     def _as_target(self, rows: Any, limit: int | float | None) -> Any:
         if not isinstance(rows, DataLoader):
             rows = self._trainer.get_test_dataloader(rows)

@@ -84,6 +84,19 @@ def test_more_than_label_shift_is_reported_and_if_large_not_acted_on():
         assert validated(model, val, target=[x, unseen[:300]]).weights[0] > 1.8
 
 
+@pytest.mark.parametrize(("epochs", "first_weighted"), [(1, 0), (12, 2)])
+def test_a_model_that_begins_untrained_waits_for_its_weights(epochs, first_weighted):
+    model, callback = Classifier(lr=1), new_callback(target=rows(1000, SHIFTED, 3, spread=1)[0])
+    model.model.weight.data = model.model.weight.data.roll(1, 0) / 10
+    data = {
+        "train": loader(*rows(600, seed=1, spread=1)),
+        "val": loader(*rows(900, seed=2, spread=1)),
+    }
+    fit(model, callback, **data, max_epochs=epochs)
+    assert (callback.history[:, 0] > 1.5).nonzero()[0] == first_weighted
+    assert_close(callback.weights / 3, SHIFTED, 0.08)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_layer_over_many_classes_finds_only_the_real_shift(seed):
     generator = torch.Generator().manual_seed(seed)

@@ -196,6 +196,17 @@ class LabelShiftCallback(Adapter, Callback):
             "predict_dataloader or test_dataloader on the module or datamodule."
         ) from failure
 
+    def _progress(self) -> tuple[float, float]:
+        trainer = self._trainer
+        if trainer.state.fn != "fit":
+            return 0, 0
+        if (batches := _finite(trainer.num_training_batches)) is None:  # a stream
+            epochs = trainer.max_epochs if trainer.max_epochs > 0 else float("inf")
+            by_steps = trainer.global_step / trainer.max_steps
+            return max(by_steps, (trainer.current_epoch + trainer.is_last_batch) / epochs), epochs
+        steps = trainer.estimated_stepping_batches
+        return trainer.global_step / steps, steps / -(-batches // trainer.accumulate_grad_batches)
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         refuse_unsupported(self, trainer)
         if "dataloader_iter" in inspect.signature(pl_module.validation_step).parameters:
