@@ -294,10 +294,19 @@ class Adapter:
         """Steps after the last validation, or weight averaging, leave the calibration stale."""
         self._engine.follow_train_mix()
         if self._model_has_changed():
-            self._passes.read_source(*self._required_source())
             with suppress(ValueError):  # a model that has diverged; `export` will refuse it
-                self._engine.recalibrate()
-                self._note_model()
+                self._read_again(has_target=True, is_stale=False)
+
+    def _read_again(self, has_target: bool, is_stale: bool) -> None:
+        """Recalibrate; estimate too if the estimate `is_stale`, or the model's outputs are new."""
+        self._passes.read_source(*self._required_source())
+        if not (has_target and is_stale):
+            is_stale = self._engine.recalibrate() and self._every is not None
+            is_stale = is_stale and has_target and not self._own_target().is_one_shot
+        if is_stale:
+            self._passes.read_target(self._own_target())
+            self._compute(training=False)
+        self._note_model()
 
     def _corrections(
         self, loaders: list[tuple[Any, int | None]], track: bool
@@ -337,14 +346,7 @@ class Adapter:
         engine, passes, has_target = self._engine, self._passes, self._given_target is not None
         is_stale = engine.estimate is None or (has_target and self._target_has_changed())
         if self._source() is not None:
-            passes.read_source(*self._required_source())
-            if not (has_target and is_stale):
-                is_stale = engine.recalibrate() and self._every is not None
-                is_stale = is_stale and has_target and not self._own_target().is_one_shot
-            if has_target and is_stale:
-                passes.read_target(self._own_target())
-                self._compute(training=False)
-            self._note_model()
+            self._read_again(has_target, is_stale)
         elif engine.estimate is None:
             self._required_source("There is no estimate yet")
         elif is_stale:

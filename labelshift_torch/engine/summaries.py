@@ -49,9 +49,11 @@ def _mean_by_mix(rows: Rows, values: Tensor, mix: Tensor) -> float:
 def after_rejection(estimate: Estimate, check: str) -> str:
     if check != "hold":
         return "The weights may be off."
+    if estimate.trust < 1 - HELD:
+        return 'The weights are held at 1 or near it; check="warn" would use the estimate.'
     if estimate.trust >= HELD:
         return "The weights allow for that as far as they can, and may be off."
-    return f'The weights are held back to {estimate.trust:.0%} of the shift, but for check="warn".'
+    return f"The weights are held back to {estimate.trust:.0%} of the shift, and may be off."
 
 
 def weights_in_words(reweighter: "Reweighter") -> str:
