@@ -95,7 +95,7 @@ def test_long_tailed_training_shows_through_balanced_validation(method):
     gain = scores(found.correct(target), labels)[0] - scores(target, labels)[0]
     assert gain > 0.04
     assert found.findings.correction_gain == pytest.approx(gain, abs=0.02)
-    assert "Yes: under label shift it should gain" in found.report()
+    assert "Yes: it should gain" in found.report()
     assert "unlikely to help" not in found.report()
     np.testing.assert_allclose(found.weights, 1, atol=0.15)
     np.testing.assert_allclose(found.safe_weights.log(), -np.log(6 * TAIL), atol=0.4)
