@@ -190,7 +190,7 @@ class Reweighter:
     def update_train(self, labels: Tensor, ignore_index: int | None = -100) -> None:
         """Count training labels, as `weigh` does. With `ignore_index=None` they are counts [K]."""
         self.applied_weights = self.weights if self.reweight else None
-        self.mix_of(len(self.required().weights)).add(labels, ignore_index)
+        (self.mix or self.mix_of(len(self.required().weights))).add(labels, ignore_index)
 
     def expect_train(self, counts: LabelCounts | None, classes: int) -> None:
         """Take this rank's reading of the training loader."""

@@ -34,6 +34,8 @@ def metrics(estimate: Estimate, weights: Tensor | None, rows: Rows | None) -> di
         own, mix = rows.at_labels(rows.values), weights * estimate.source_prior.to(weights.device)
         values["val_loss"] = _mean_by_mix(rows, -own, mix)
         values["val_accuracy"] = _mean_by_mix(rows, own >= rows.values.amax(1), mix)
+        expected = estimate.performance()
+        values.update(target_accuracy=expected.accuracy, target_macro_f1=expected.macro_f1)
     largest = torch.finfo(torch.float32).max  # a singular matrix's condition number is infinite
     return {f"label_shift/{k}": min(float(v), largest) for k, v in values.items() if v is not None}
 

@@ -42,7 +42,7 @@ class LossWeighting(Tape):
     def has_our_classes(self, call: LossCall) -> bool:
         if call.binary:
             return len(self.weights) == 2 and call.input.shape[1:2].numel() == 1
-        return call.input.shape[call.class_dim] == len(self.weights)
+        return call.input.shape[call.class_dim] == self.weights.shape[0]
 
     def is_on_the_labels(self, call: LossCall) -> bool:
         return True

@@ -6,6 +6,7 @@ from torch import Tensor
 from ..tracing.loss_call import LossCall
 
 SMALLEST_ADJUSTED_WEIGHT = 1e-6  # keeps log β finite
+SHORT_BATCH = 256  # up to here, Python counts labels sooner than torch starts to
 
 
 def row_weights(labels: Tensor, weights: Tensor) -> Tensor:
@@ -37,15 +38,19 @@ def _own_weight(call: LossCall) -> Tensor | None:
     return None if weight is None else weight.to(call.input.dtype)
 
 
+def _denominator(target: Tensor, ignore_index: int, own: Tensor | None) -> Tensor | int:
+    is_short = target.is_cpu and target.ndim == 1 and target.numel() <= SHORT_BATCH
+    if own is None and is_short and not torch.compiler.is_compiling():
+        labels = target.tolist()
+        return len(labels) - labels.count(ignore_index)
+    counted = target.long().ne(ignore_index)
+    return counted.count_nonzero() if own is None else (row_weights(target, own) * counted).sum()
+
+
 def _hard(call: LossCall, weights: Tensor) -> Tensor:
     own = _own_weight(call)
     if call.reduction == "mean":  # dividing the weights, not the loss, spares the backward pass
-        target = call.target if call.target.dtype == torch.int64 else call.target.long()
-        counted = target.ne(call.ignore_index)
-        total = (
-            counted.count_nonzero() if own is None else (row_weights(target, own) * counted).sum()
-        )
-        weights = weights.div(total)
+        weights = weights.div(_denominator(call.target, call.ignore_index, own))
     if call.options.get("label_smoothing"):
         # `weight=` would scale the smoothed part by the other classes' weights, not by β[y].
         losses = call.run(weight=own, reduction="none")

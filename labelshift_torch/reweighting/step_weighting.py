@@ -6,7 +6,6 @@ that mix several labels have no one weight, so their logits are adjusted by −l
 """
 
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -83,7 +82,7 @@ class StepWeighting(LossWeighting):
         super().rewind()
         self.labels: dict[Path, Tensor] = {}
         self._outputs: dict[Output, tuple[Tensor, Node, int]] = {}
-        self._calls: Counter[str] = Counter()
+        self._calls: dict[str, int] = {}
         self._adjusted_outputs: set[Output] = set()
         self._scaled: set[Node] = set()
         self._trains_weighted = self._trains_unweighted = False
@@ -151,8 +150,8 @@ class StepWeighting(LossWeighting):
         return any(self.origins(part).parts for part in tensors([*args, kwargs]).values())
 
     def _noted(self, name: str, output: Any, is_adjusted: bool = False) -> Any:
-        form, occurrence = self._adjusted.get(name), self._calls[name]
-        self._calls[name] += 1
+        form, occurrence = self._adjusted.get(name), self._calls.get(name, 0)
+        self._calls[name] = occurrence + 1
         if form is not None and not is_adjusted and not self.exempting and form.fits(output):
             scores, is_adjusted = form.scores(output), True
             output = form.replaced(output, form.shifted(scores, adjustment(self.weights)))

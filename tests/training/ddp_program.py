@@ -1,15 +1,17 @@
 """Runs every distributed case in one group of processes, and saves each rank's results."""
 
+import os
 import sys
 from pathlib import Path
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
 
+import labelshift_torch as ls
 from labelshift_torch.estimators.names import METHODS
 
-from .helpers import SHIFTED, Classifier, loader, new_callback, parameters, rows, trainer
+from .helpers import SHIFTED, Classifier, loader, network, new_callback, parameters, rows, trainer
 
 # No size divides by 2 or by 3. Validation is sorted, so that ranks see different classes.
 TRAIN, TARGET = rows(97, (0.2, 0.3, 0.5), 1), rows(211, SHIFTED, 3)[0]
@@ -38,6 +40,21 @@ class Sharded(Classifier):
         if self.streamed:
             return DataLoader(Stream(X[ours], Y[ours]), 25)
         return loader(X[ours], Y[ours], batch_size=25)
+
+
+SENTENCES = (
+    X[torch.arange(95) * 37 % 101].view(-1, 5, 4),
+    Y[torch.arange(95) * 37 % 101].view(-1, 5),
+)
+
+
+def time_first(examples):
+    return [torch.stack(parts, 1) for parts in zip(*examples, strict=True)]
+
+
+class TimeFirst(Classifier):
+    def loss(self, logits, y):
+        return super().loss(logits.flatten(0, 1), y.flatten())
 
 
 def run_cases(**options):
@@ -70,6 +87,25 @@ def run_cases(**options):
     case("uneven streams", Sharded(streamed=True), extra=own)
     case("uneven loaders", Sharded(streamed=False), extra=own)
     case("uneven loaders, validate", Sharded(streamed=False), fit=False, extra=own)
+
+    rank, ranks = int(os.environ.get("LOCAL_RANK", 0)), options.get("devices", 1)
+    case("a target that is sharded already", target=loader(TARGET[rank::ranks]), fit=False)
+    sentences = [
+        DataLoader(TensorDataset(*part), 4, collate_fn=time_first)
+        for part in (SENTENCES, [TARGET[:210].view(-1, 5, 4)])
+    ]
+    case("time first", TimeFirst(lr=0), val=sentences[0], target=sentences[1], fit=False)
+    sharded = Sharded(streamed=False)
+    run, callback = case("a second fit", sharded, extra={"use_distributed_sampler": False})
+    run.fit_loop.max_epochs = 2
+    run.fit(sharded, loader(*TRAIN))
+    results["a second fit"].append(callback.history)
+    balanced = Classifier(lr=0)
+    balanced.loss = nn.CrossEntropyLoss(1 / torch.tensor([0.2, 0.3, 0.5])).forward
+    case("a balancing loss", balanced)
+    engine = ls.Reweighter()
+    engine.update(network(), loader(X, Y), TARGET, loader(*TRAIN))
+    results["a plain loop"] = [engine.weights]
 
     model = Classifier()
     model.model = nn.Sequential(nn.BatchNorm1d(4), model.model)

@@ -35,6 +35,7 @@ def test_ranks_agree_with_one_process(ranks, launcher, alone, tmp_path):
     assert done.returncode == 0, done.stderr[-4000:]
     results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(ranks)]
     assert alone["21 rows"][1].tolist() == [21, 211]
+    assert alone["time first"][1].tolist() == [95, 210]
     for ours in results:
         for name in alone.keys() - {"trained"}:
             torch.testing.assert_close(

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from .helpers import (
     SHIFTED,
+    TARGET,
     VAL,
     Classifier,
     assert_close,
@@ -55,6 +56,8 @@ def test_validation_outside_a_fit_is_untouched_and_the_weighted_figures_are_logg
     callback = validated(model)
     logged, z, y = model.trainer.callback_metrics, model(VAL[0]), VAL[1]
     assert_close(logged["val_loss"], F.cross_entropy(z, y))
+    hits = model(TARGET[0]).argmax(1) == TARGET[1]
+    assert_close(logged["label_shift/target_accuracy"], hits.float().mean(), 0.04)
     assert_close(logged["label_shift/val_loss"], F.cross_entropy(z, y, callback.weights.float()))
     assert_close(
         logged["label_shift/val_accuracy"], (callback.weights[y] * (z.argmax(1) == y)).mean()
