@@ -23,12 +23,14 @@ if TYPE_CHECKING:
     from .integrations.lightning.fixed_weights import FixedWeights as FixedWeights
     from .integrations.transformers import TransformersCallback as TransformersCallback
     from .plots import plot_confusion as plot_confusion
+    from .plots import plot_groups as plot_groups
     from .plots import plot_mix as plot_mix
     from .plots import plot_weights as plot_weights
     from .results.array_tests import check_label_shift as check_label_shift
     from .results.array_tests import detect_shift as detect_shift
     from .results.arrays import estimate as estimate
     from .results.estimate import Estimate as Estimate
+    from .results.grouping import estimate_groups as estimate_groups
     from .results.statistics import ShiftStatistics as ShiftStatistics
     from .reweighting.by_hand import reweighted as reweighted
     from .reweighting.by_hand import unweighted as unweighted
@@ -65,7 +67,9 @@ _HOMES = {
     "correct": "calibration.correction",
     "detect_shift": "results.array_tests",
     "estimate": "results.arrays",
+    "estimate_groups": "results.grouping",
     "plot_confusion": "plots",
+    "plot_groups": "plots",
     "plot_mix": "plots",
     "plot_weights": "plots",
     "reweighted": "reweighting.by_hand",

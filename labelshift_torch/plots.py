@@ -13,6 +13,7 @@ import torch
 from .core.classes import ClassNames, listed_names
 from .core.inputs import as_prior, as_tensor
 from .core.storage import atomic_path
+from .results.summary import differing_classes, group_summaries
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 MOST_TICKS = 30  # more class names than this cannot be read along an axis
 MOST_LINES = 10  # the colour cycle's length
+GROUP_CLASSES = 5
 MOST_CELLS = 125  # a side of the confusion image; finer cells vanish between pixels
 LONGEST_NAME = 24
 SOURCE_COLOUR, TARGET_COLOUR = "#a6a6a6", "#0072b2"
@@ -134,6 +136,44 @@ def plot_weights(
     return ax
 
 
+def plot_groups(estimate: Estimate, ax: Axes | None = None, level: float = 0.9) -> Axes:
+    """Draw each group's share of the five classes that differ most, with `level` intervals.
+
+    Dates are joined by lines, in their order. A shaded group is one that label shift does not fit.
+
+    Args:
+        estimate: one that was made with `groups=`; any other raises ValueError.
+        ax: the axes to draw on and return; by default those of a new pyplot figure.
+        level: of the intervals.
+
+    >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
+    >>> found = ls.estimate(val, [0, 1] * 50, val, groups=["2024-02"] * 50 + ["2024-01"] * 50)
+    >>> [tick.get_text() for tick in plot_groups(found, new_figure().gca()).get_xticklabels()]
+    ['2024-01', '2024-02']
+    """
+    if not estimate.groups:
+        raise ValueError("this estimate has no groups; pass groups= to estimate")
+    ax, groups = _axes(ax), group_summaries(estimate, level)
+    classes, x = differing_classes(groups, GROUP_CLASSES), np.arange(len(groups))
+    mix, low, high = (
+        np.stack([_array(getattr(group, part)) for group in groups])
+        for part in ("mix", "low", "high")
+    )
+    dates, few, handles = estimate.groups.are_dates, len(groups) <= MOST_TICKS, []
+    for place, k in enumerate(classes):
+        at = x if dates else x + 0.6 * ((place + 0.5) / len(classes) - 0.5)
+        handles += ax.plot(at, mix[:, k], ".-" if dates else "o", markersize=5 if few else 2)
+        draw = ax.fill_between if dates else ax.vlines
+        draw(at, low[:, k], high[:, k], color=handles[-1].get_color(), alpha=0.3)
+    odd = [ax.axvspan(k - 0.5, k + 0.5, color="0.9", zorder=0) for k in x if groups[k].is_odd]
+    ticks = x[:: math.ceil(len(groups) / MOST_TICKS)]
+    _name_ticks(ax.xaxis, [plain_text(groups[k].name) for k in ticks], slant=True, places=ticks)
+    ax.set(ylabel="share of rows", ylim=(0, None))
+    names = [plain_text(estimate.class_names[k]) for k in classes]
+    side_legend(ax, handles + odd[:1], names + ["not only label shift"] * bool(odd))
+    return ax
+
+
 def plot_confusion(estimate: Estimate, ax: Axes | None = None) -> Axes:
     """Draw p(predicted class | true class) on the validation rows.
 
@@ -220,7 +260,9 @@ def _names(class_names: ClassNames | None, count: int) -> list[str]:
     return [plain_text(name) for name in names]
 
 
-def _name_ticks(axis: Any, names: Sequence[str], slant: bool) -> None:
+def _name_ticks(axis: Any, names: Sequence[str], slant: bool, places: Any = None) -> None:
     crowded = slant and max(map(len, names)) * len(names) > 50
     style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
-    axis.set_ticks(range(len(names)), names, fontsize="small", **style)
+    axis.set_ticks(
+        range(len(names)) if places is None else places, names, fontsize="small", **style
+    )

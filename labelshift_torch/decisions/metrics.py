@@ -20,11 +20,11 @@ class Performance:
         figures: [2, 5 + 2K] the values and variances behind the properties, in their order.
         confusion: [K, K] the share of rows predicted as i and of class j; None past 2,000 classes.
 
-    >>> val = [[2.0, -2.0]] * 90 + [[-2.0, 2.0]] * 10, [0] * 90 + [1] * 10
+    >>> val = [[2.0, -2.0]] * 900 + [[-2.0, 2.0]] * 100, [0] * 810 + [1] * 190
     >>> expected = ls.estimate(*val, val[0]).performance()
     >>> low, high = expected.interval("accuracy")
-    >>> 0.9 < low < expected.accuracy <= high
-    True
+    >>> round(expected.accuracy, 1), bool(low < 0.91 < high)
+    (0.9, True)
     """
 
     figures: Tensor

@@ -101,6 +101,9 @@ def _residuals(check: _Check) -> tuple[Tensor, Tensor]:
     residuals, scatter = check.weights.new_zeros(2, 2, classes), check.weights.new_zeros(2)
     for chunk in check.rows:
         weights = check.weights[chunk.labels]
+        if not check.weights.all():  # validation has no row of some class, so none is expected
+            posterior = chunk.posterior * (check.weights > 0) + TINY
+            chunk = chunk._replace(posterior=posterior / posterior.sum(1, keepdim=True))
         residuals[:, 1] += class_counts(chunk.labels, classes, weights) - weights @ chunk.posterior
         for rule, predicted in enumerate(chunk.predicted):
             errors = weights * ((predicted == chunk.labels).double() - chunk.chance_of(predicted))

@@ -40,7 +40,7 @@ class Posteriors:
             limit = min(MOST_ROWS, max(KEPT_CHUNKS * self._step, MOST_VALUES // rows.num_classes))
             order = random_order(len(rows), seed, rows.values.device)
             rows = rows[order if every_row else order[:limit]]
-        self.rows, self._correct = rows, correct
+        self.rows, self.correct = rows, correct
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -49,7 +49,7 @@ class Posteriors:
         rows = self.rows[start : start + self._step]
         scores = rows.dense()
         labels = scores.new_empty(0).long() if rows.labels is None else rows.labels
-        posterior = exp_in_place(self._correct(scores))
+        posterior = exp_in_place(self.correct(scores))
         return Chunk(
             scores, posterior.double(), labels, (scores.max(1).indices, posterior.max(1).indices)
         )

@@ -48,8 +48,18 @@ def set_thresholds(beliefs: Beliefs) -> Tensor:
     rates = torch.stack([class_counts(labels[: max(0, n - 1)], len(mix)) for n in missed.tolist()])
     rates = rates / counts.clamp(min=1)
     deviation = ((rates - (rates @ mix)[:, None]) ** 2 @ beliefs.mix_variance).sqrt()
+    deviation = deviation + beliefs.misfit * 2 * (misses * (1 - misses)).sqrt()
     allowed = (allowed - MIX_MARGIN * deviation).maximum(allowed / 2)
     overall = padded[torch.searchsorted(lighter, allowed, right=True)].cummin(0).values
+    if beliefs.labelled and beliefs.misfit:  # these rows' quantile holds under any shift
+        own = (
+            torch.cat([chunk.chance_of(chunk.labels) for chunk in beliefs.labelled])
+            .log()
+            .sort()
+            .values
+        )
+        ranks = (misses * (len(own) + 1) + 1e-9).floor().long()
+        overall = overall.minimum(torch.cat([padded[:1], own])[ranks])
 
     by_class = torch.cat([padded[:1], scores[labels.argsort(stable=True)]])
     ranks = (misses * (counts[:, None] + 1) + 1e-9).floor()

@@ -12,6 +12,7 @@ from ..core.numerics import plain_torch
 from ..estimators.base import Estimator, KeptRows
 from .collector import Collector
 from .estimate import Estimate
+from .grouping import estimate_groups
 from .plan import Plan
 from .statistics import ShiftStatistics
 
@@ -32,6 +33,7 @@ def estimate(
     class_names: ClassNames | None = None,
     target_labels: Array | None = None,
     target_mask: Array | None = None,
+    groups: Array | None = None,
 ) -> Estimate:
     """Estimate the target's class mix and the weights β from a classifier's outputs.
 
@@ -49,6 +51,8 @@ def estimate(
         class_names: [K] names in the order of the columns, or a mapping such as `id2label`.
         target_labels: [m] labels of a randomly chosen few target rows, and -1 for the others.
         target_mask: [m] or [m, ...] the target rows that count, such as an attention mask.
+        groups: [m] each target row's site, month or other key. `found.groups[key]` is then that
+            group's own `Estimate`.
 
     Returns:
         An `Estimate`, which holds no reference to the arrays.
@@ -69,7 +73,10 @@ def estimate(
     if statistics.plan.rows == "none":
         plan = statistics.plan.for_rows("sample")
         statistics.late_rows = partial(_kept_rows, plan, _copied_samples(plan, batches))
-    return statistics.estimate(train_prior=train_prior)
+    found = statistics.estimate(train_prior=train_prior)
+    if groups is None:
+        return found
+    return estimate_groups(found, [(target_logits, groups, batches["target"].mask)])
 
 
 def sampled(

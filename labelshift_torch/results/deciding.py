@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor
 
 from ..core.classes import Classes
@@ -11,6 +12,7 @@ from ..decisions.costs import cheapest, cost_matrix
 from ..decisions.metrics import Performance
 from ..decisions.ranking import Threshold, threshold_for
 from ..decisions.sets import level_place
+from .groups import Groups
 from .outlook import Outlook
 
 
@@ -18,21 +20,14 @@ class Deciding(ABC):
     inputs: str
     source_prior: Tensor
     classes: Classes
+    groups: Groups
 
     @abstractmethod
-    def correct(self, logits: Array) -> Tensor: ...
+    def correct(self, logits: Array, groups: Array | None = None) -> Tensor: ...
 
     @property
     @abstractmethod
-    def _outlook(self) -> Outlook | None: ...
-
-    def _needed_outlook(self) -> Outlook:
-        if (outlook := self._outlook) is None:
-            raise ValueError(
-                "this estimate knows no rows of class scores: it was made from features, collected "
-                "without keep_rows=True, or saved by version 0.1. Estimate again."
-            )
-        return outlook
+    def outlook(self) -> Outlook: ...
 
     @plain_torch()
     def performance(self, corrected: bool = False) -> Performance:
@@ -54,12 +49,12 @@ class Deciding(ABC):
         >>> round(ls.estimate(*val, val[0]).performance().accuracy, 1)
         0.9
         """
-        found, device = self._needed_outlook().expected[0][corrected], self.source_prior.device
+        found, device = self.outlook.expected[0][corrected], self.source_prior.device
         confusion = None if found.confusion is None else as_result(found.confusion, device).clone()
         return Performance(as_result(found.figures, device), confusion)
 
     @plain_torch()
-    def decide(self, logits: Array, costs: Array) -> Tensor:
+    def decide(self, logits: Array, costs: Array, groups: Array | None = None) -> Tensor:
         """Each row's class of least expected cost on the target.
 
         Args:
@@ -67,6 +62,7 @@ class Deciding(ABC):
             costs: [K, K], where `costs[y][d]` is the cost of deciding d for a row of class y.
                 Further columns are further choices, such as asking a person. [K] gives the cost of
                 missing each class. Data frames and dicts are matched to the classes by name.
+            groups: as for `correct`.
 
         Returns:
             [n] the indices of the classes, or of the columns of `costs`.
@@ -78,7 +74,7 @@ class Deciding(ABC):
         >>> ls.estimate(*val, val[0]).decide([[2.0, -2.0]], costs=[[0, 1], [50, 0]])
         tensor([1])
         """
-        return cheapest(self.correct(logits), cost_matrix(costs, self.classes))
+        return cheapest(self.correct(logits, groups), cost_matrix(costs, self.classes))
 
     def threshold(
         self, *, precision: float | None = None, recall: float | None = None
@@ -103,13 +99,18 @@ class Deciding(ABC):
                 f"a threshold is for two classes, and there are {self.classes.count}. Use decide, "
                 "or estimate one class against the rest."
             )
-        curve = self._needed_outlook().expected[1]
+        curve = self.outlook.expected[1]
         assert curve is not None
         return threshold_for(curve, self.inputs, precision, recall)
 
     @plain_torch()
     def prediction_sets(
-        self, logits: Array, level: float = 0.9, *, each_class: bool = False
+        self,
+        logits: Array,
+        level: float = 0.9,
+        *,
+        each_class: bool = False,
+        groups: Array | None = None,
     ) -> Tensor:
         """Conformal sets that hold a target row's class with chance `level`, under label shift.
 
@@ -120,6 +121,7 @@ class Deciding(ABC):
             level: up to 0.999. It is rounded up to a twentieth, and above 0.75 to a hundredth.
             each_class: hold the level within every class. The sets are then larger, and a class
                 with too few validation rows is in all of them.
+            groups: as for `correct`. The level then holds within each group.
 
         Returns:
             bool [n, K], true for the classes in each row's set.
@@ -131,6 +133,15 @@ class Deciding(ABC):
         >>> ls.estimate(*val, val[0]).prediction_sets([[2.0, -2.0], [-2.0, 2.0]]).tolist()
         [[True, True], [False, True]]
         """
-        thresholds = self._needed_outlook().set_thresholds[:, level_place(level)]
-        log_probs = self.correct(logits)
-        return log_probs >= (thresholds[:-1] if each_class else thresholds[-1]).to(log_probs)
+        place, log_probs = level_place(level), self.correct(logits, groups)
+
+        def within(found: Deciding, rows: Tensor) -> Tensor:
+            thresholds = found.outlook.set_thresholds[:, place].to(rows.device)
+            return rows >= (thresholds[:-1] if each_class else thresholds[-1])
+
+        if groups is None:
+            return within(self, log_probs)
+        table, sets = log_probs.flatten(0, -2), torch.empty_like(log_probs, dtype=torch.bool)
+        for key, rows in self.groups.rows_of(groups, log_probs.shape[:-1]):
+            sets.view(table.shape)[rows] = within(self.groups.get(key, self), table[rows])
+        return sets

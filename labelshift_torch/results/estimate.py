@@ -2,9 +2,9 @@
 
 import copy
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from ..calibration.map import Calibration
 from ..core.classes import Classes
 from ..core.inputs import Array, as_prior, as_shaped, check_choice, log_probabilities
 from ..core.numerics import as_result, plain_torch, result_dtype, working_device
-from ..core.storage import PathLike, State, moved, save_state
+from ..core.storage import PathLike, State, atomic_path, moved, save_state
 from ..diagnostics.bound import weight_error_bound
 from ..diagnostics.intervals import critical_value, ratio_interval, score_interval
 from ..diagnostics.shift_tests import ShiftTest
@@ -24,8 +24,12 @@ from ..estimators.base import Evidence
 from .deciding import Deciding
 from .findings import Findings, calibration_for
 from .formats import CLASSES, ESTIMATE, ESTIMATE_FORMAT
-from .outlook import Outlook, beliefs_of
-from .report import Summary, render
+from .frame import as_frame
+from .groups import Groups
+from .outlook import Outlook, beliefs_of, misfit_of
+from .page import fragment, page
+from .report import render
+from .summary import Summary
 
 LEAST_WEIGHT = 0.02  # so that no class is trained out of existence
 
@@ -62,6 +66,7 @@ class Estimate(Deciding):
         prior_is_sampled: whether `source_prior` is the validation mix, and so has noise of its own.
         classes: the names by which columns, labels and shares are matched.
         findings: what follows from the fit, within the classes that have validation rows.
+        groups: each group's own `Estimate` by its key, if `groups=` was given; otherwise empty.
 
     >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
     >>> found = ls.estimate(val, ["cat", "dog"] * 50, val + val[:1] * 100, method="bbse")
@@ -77,6 +82,7 @@ class Estimate(Deciding):
     prior_is_sampled: bool
     classes: Classes
     findings: Findings
+    groups: Groups = field(default_factory=Groups)
 
     @property
     def class_names(self) -> list[str]:
@@ -246,7 +252,7 @@ class Estimate(Deciding):
         return Corrector(self.calibration, mix, self.source_prior, self.inputs, alignment)
 
     @plain_torch()
-    def correct(self, logits: Array) -> Tensor:
+    def correct(self, logits: Array, groups: Array | None = None) -> Tensor:
         """The target's log-probabilities, from outputs of the kind that were estimated on.
 
         The outputs are first calibrated on the validation rows, if those were kept. The mix used is
@@ -255,6 +261,8 @@ class Estimate(Deciding):
 
         Args:
             logits: [n, K], [n, ..., K], or [n] for two classes. A data frame is read by name.
+            groups: [n] each row's group, whose own mix is then used. A group that the estimate has
+                not seen gets the pooled mix.
 
         Returns:
             [n, K] or [n, ..., K], in the order of `class_names` and on the device of `logits`.
@@ -264,17 +272,36 @@ class Estimate(Deciding):
                 features.
         """
         corrector, scores = self._corrector(), as_shaped(logits, "logits", self.classes)
-        return corrector.exactly(log_probabilities(scores, "logits", self.inputs), scores)
+        log_probs = log_probabilities(scores, "logits", self.inputs)
+        if groups is None:
+            return corrector.exactly(log_probs, scores)
+        corrected = as_result(log_probs, scores.device).contiguous()
+        for key, rows in self.groups.rows_of(groups, scores.shape[:-1]):
+            own = log_probs[rows]
+            corrected[rows] = self.groups.get(key, self)._corrector().exactly(own, own)
+        return corrected.unflatten(0, scores.shape[:-1])
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether rows of class scores stand behind it, as `performance` and the sets need."""
+        evidence = self.findings.changed_model or self.evidence
+        kept = evidence and evidence.source and self.inputs != "features"
+        return bool(self.findings.outlook or kept)
 
     @property
     @plain_torch()
-    def _outlook(self) -> Outlook | None:
+    def outlook(self) -> Outlook:
+        """What `performance`, `threshold` and `prediction_sets` are read from."""
         findings = self.findings
-        evidence = findings.changed_model or self.evidence
-        if findings.outlook is None and evidence and evidence.source and self.inputs != "features":
-            corrector = self._corrector()
-            beliefs = beliefs_of(evidence, findings.posterior, corrector, corrector, 0.0)
-            findings.outlook = Outlook(beliefs)
+        if not self.has_rows:
+            raise ValueError(
+                "this estimate knows no rows of class scores: it was made from features, collected "
+                "without keep_rows=True, or saved by version 0.1. Estimate again."
+            )
+        if findings.outlook is None:
+            evidence, corrector = findings.changed_model or findings.evidence, self._corrector()
+            misfit = misfit_of(self.label_shift_test, self.trust)
+            findings.outlook = Outlook(beliefs_of(evidence, findings.posterior, corrector, misfit))
         return findings.outlook
 
     @plain_torch()
@@ -282,50 +309,46 @@ class Estimate(Deciding):
         """The same target mix, with weights relative to another training mix [K]."""
         prior = checked_train_prior(train_prior, self.findings.counts, self.classes)
         return replace(
-            self, source_prior=as_result(prior, self.source_prior.device), prior_is_sampled=False
+            self,
+            source_prior=as_result(prior, self.source_prior.device),
+            prior_is_sampled=False,
+            groups=self.groups.changed(lambda group: group.relative_to(prior)),
         )
 
     @plain_torch()
     def recalibrated(self, statistics: _ValidationRows) -> "Estimate":
-        """The same target mix, corrected for a changed model whose validation rows are given."""
+        """The same target mix, corrected for a changed model whose validation rows are given.
+
+        Groups are not carried over.
+        """
         # The alignment is fitted first, under the calibration of the model that scored the target.
         evidence, _ = statistics.source_evidence(self.source_prior), self.alignment
         findings = copy.copy(self.findings)
         findings.calibration = calibration_for(evidence)
         findings.changed_model, findings.outlook = evidence, None
-        return replace(self, findings=findings)
-
-    def _below_chance(self) -> bool:
-        rates = self.findings.confusion
-        return rates is not None and bool(rates.trace() < 0.8 * rates.sum() / len(rates))
+        return replace(self, findings=findings, groups=Groups())
 
     def report(self, level: float = 0.9) -> str:
-        """A table of the classes, and in plain words whether to trust and use the weights."""
-        columns = self.source_prior, self.target_prior, *self.interval(level)
-        weights = self.weights, *self.interval(level, "weights")
-        return render(
-            Summary(
-                self.method,
-                self.class_names,
-                torch.stack([*columns, *weights], 1).tolist(),
-                level,
-                self.num_source,
-                self.num_target,
-                self.converged,
-                self._below_chance(),
-                self.unestimated,
-                self.lookalikes,
-                self.findings.noise_sources,
-                self.findings.correction_gain,
-                self._implied_mix is not None,
-                self.shift_test,
-                self.label_shift_test,
-                self.verdict,
-                self.trust,
-                self.findings.num_labelled,
-                self.findings.labels_to_halve,
-            )
-        )
+        """What changed and what to do, tables with `level` intervals, and how far to trust them."""
+        return render(Summary.of(self, level))
+
+    def to_html(self, path: PathLike | None = None, level: float = 0.9) -> str:
+        """The report as one self-contained page, which is also written to `path` if it is given."""
+        text = page(Summary.of(self, level))
+        if path is not None:
+            with atomic_path(path) as temporary:
+                temporary.write_text(text, encoding="utf-8")
+        return text
+
+    def _repr_html_(self) -> str:
+        return fragment(Summary.of(self, 0.9))
+
+    def to_frame(self, level: float = 0.9) -> Any:
+        """A pandas frame of each class's source and target share and weight, with intervals.
+
+        With groups it has a row for each group and class, and the group's `rows` and `verdict`.
+        """
+        return as_frame(self, level)
 
     __str__ = report
 
@@ -334,9 +357,11 @@ class Estimate(Deciding):
 
     def state_dict(self) -> State:
         """Every result, but none of the rows, as CPU tensors and builtins."""
-        self.findings.outlook = self._outlook
+        self.findings.outlook = self.outlook if self.has_rows else None
         parts = {"classes": CLASSES.write(self.classes), "findings": self.findings.state()}
-        return ESTIMATE_FORMAT.write(ESTIMATE.write(self) | parts)
+        states = (group.state_dict() for group in self.groups.values())
+        groups = list(zip(self.groups.stored_keys(), states, strict=True))
+        return ESTIMATE_FORMAT.write(ESTIMATE.write(self) | parts | {"groups": groups})
 
     @classmethod
     @plain_torch()
@@ -346,7 +371,11 @@ class Estimate(Deciding):
         state = moved(ESTIMATE_FORMAT.read(state), working_device(device))
         state["source_prior"] = state["source_prior"].to(result_dtype(device)).to(device)
         classes, findings = CLASSES.read(state["classes"]), Findings.from_state(state["findings"])
-        return cls(**ESTIMATE.read(state), classes=Classes(**classes), findings=findings)
+        keys, states = [key for key, _ in state["groups"]], [part for _, part in state["groups"]]
+        groups = Groups(keys, lambda place: cls.from_state_dict(states[place], device))
+        return cls(
+            **ESTIMATE.read(state), classes=Classes(**classes), findings=findings, groups=groups
+        )
 
     def save(self, path: PathLike) -> None:
         """Write every result, but none of the rows, whole or not at all."""

@@ -18,7 +18,6 @@ from ..core import squares
 from ..core.numerics import plain_torch
 from ..core.rows import Rows
 from ..core.storage import State
-from ..diagnostics.gain import accuracy_gain
 from ..diagnostics.intervals import spread_of
 from ..diagnostics.lookalikes import lookalike_groups
 from ..diagnostics.shift_tests import ShiftTest, check_label_shift_in_rows, detect_shift_in_rows
@@ -207,15 +206,6 @@ class Findings:
 
     @cached_property
     @plain_torch()
-    def correction_gain(self) -> float | None:
-        """The accuracy that correcting is expected to gain on the target."""
-        if not self._has_scores:
-            return None
-        mix = self.evidence.widen(self.posterior.rows_mix)
-        return accuracy_gain(self.calibration, mix, _both_sides(self.evidence)[1], self.alignment)
-
-    @cached_property
-    @plain_torch()
     def confusion(self) -> Tensor | None:
         """The rates p(ŷ|y) [K, K]."""
         soft, counts = self.evidence.soft, self.evidence.counts
@@ -247,6 +237,19 @@ class Findings:
     @cached_property
     def label_shift_test(self) -> ShiftTest | None:
         return label_shift_test_of(self.evidence) if self._has_scores else None
+
+    def borrow(
+        self, pooled: "Findings", shift: ShiftTest, check: ShiftTest, verdict: Verdict
+    ) -> None:
+        """Make these a group's: with its own tests, and the model as all groups show it."""
+        common = ("calibration", "alignment", "trust", "implied_mix", "lookalikes", "confusion")
+        vars(self).update(
+            {name: getattr(pooled, name) for name in common},
+            _under_label_shift=self._fit.posterior,
+            shift_test=shift,
+            label_shift_test=check,
+            verdict=verdict,
+        )
 
     def state(self) -> State:
         tests = {name: getattr(self, name) for name in TESTS}

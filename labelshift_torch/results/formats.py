@@ -14,7 +14,7 @@ def classes_from_1(count: int, inputs: str, names: list[str] | None = None) -> S
 
 def _estimate_from_1(state: State) -> State:
     findings = state["findings"] | {"counts": state["counts"], "prior": state["prior"]}
-    findings |= {"implied_mix": None, "correction_gain": None, "design_effects": (1.0, 1.0)}
+    findings |= {"implied_mix": None, "design_effects": (1.0, 1.0)}
     findings["outlook"] = None
     tests = (
         findings[key] and ShiftTest(**findings[key]) for key in ("shift_test", "label_shift_test")
@@ -22,7 +22,7 @@ def _estimate_from_1(state: State) -> State:
     findings |= {"verdict": verdict_of(*tests), "trust": 1.0, "alignment": None}
     findings |= {"num_labelled": 0, "labels_to_halve": None}
     classes = classes_from_1(len(state["counts"]), state["inputs"], state["names"])
-    return state | {"findings": findings, "classes": classes}
+    return state | {"findings": findings, "classes": classes, "groups": []}
 
 
 def _statistics_from_1(state: State) -> State:
@@ -44,7 +44,6 @@ FINDINGS = Record(
     "confusion",
     "geometry",
     "implied_mix",
-    "correction_gain",
     "design_effects",
     "verdict",
     "trust",

@@ -15,17 +15,30 @@ from ..decisions.metrics import Performance
 from ..decisions.performance import expected_performance
 from ..decisions.posteriors import Beliefs, Posteriors
 from ..decisions.sets import set_thresholds
+from ..diagnostics.shift_tests import ShiftTest
 from ..estimators.base import Evidence, Posterior
 from .formats import PERFORMANCE
 
+# The standard error of an accuracy near one half, for each unit of the check's distance, where the
+# change was undone and where it was not. Chosen so that 90% intervals about cover on real sites and
+# on changed images.
+ALIGNED_ERROR, UNEXPLAINED_ERROR = 0.06, 0.1
+FARTHEST = 1.5
+
+
+def misfit_of(check: ShiftTest | None, trust: float) -> float:
+    if check is None or not check.rejects:
+        return 0.0
+    return min(check.distance, FARTHEST) * (trust * ALIGNED_ERROR + (1 - trust) * UNEXPLAINED_ERROR)
+
 
 def beliefs_of(
-    evidence: Evidence, posterior: Posterior, source: Corrector, target: Corrector, misfit: float
+    evidence: Evidence, posterior: Posterior, target: Corrector, misfit: float
 ) -> Beliefs:
-    """`source` and `target` take each side's rows to their posteriors under the target's mix."""
+    """`target` corrects the target's rows. The validation rows need no alignment."""
     assert evidence.source is not None
     mix, seed = evidence.widen(posterior.rows_mix), evidence.seed
-    labelled = getattr(evidence, "labelled", None)
+    labelled, source = evidence.labelled, Corrector(target.calibration, mix, evidence.source_prior)
     rows = [replace(part, labels=None) for part in (evidence.target, labelled) if part]
     rows = rows or [_drawn_in(mix, evidence.source, seed)]
     size = evidence.num_target or len(rows[0])
@@ -53,18 +66,18 @@ class Outlook:
     """Each part is worked out when first asked for. A loaded one has every part, and no beliefs."""
 
     def __init__(self, beliefs: Beliefs) -> None:
-        self._beliefs = beliefs
+        self.beliefs = beliefs
 
     @cached_property
     @plain_torch()
     def expected(self) -> tuple[list[Performance], Tensor | None]:
         """The performance as it is and corrected, and for two classes the curve of cuts."""
-        return expected_performance(self._beliefs)
+        return expected_performance(self.beliefs)
 
     @cached_property
     @plain_torch()
     def set_thresholds(self) -> Tensor:
-        return set_thresholds(self._beliefs)
+        return set_thresholds(self.beliefs)
 
     def state(self) -> State:
         performances, curve = self.expected

@@ -1,12 +1,13 @@
 """The printed report of an estimate."""
 
 import textwrap
-from dataclasses import dataclass
 
 from ..diagnostics.shift_tests import ShiftTest
+from .headline import headline
+from .summary import Summary, notable_groups
+from .tables import Table, class_table, group_table, moved_most, performance_table
 
-MOST_CLASSES, MOST_NAMES, NAME_WIDTH, LINE_WIDTH = 100, 8, 40, 100
-LEAST_GAIN = 0.005
+MOST_CLASSES, SHOWN_ROWS, MOST_NAMES, LINE_WIDTH = 100, 30, 8, 100
 UNTESTED = "Not tested: this needs rows of class scores (keep_rows=True)."
 UNSEEN = "A change in p(y|x) alone cannot be seen without target labels."
 CAUSES = (
@@ -15,39 +16,40 @@ CAUSES = (
 )
 
 
-@dataclass(frozen=True)
-class Summary:
-    method: str
-    names: list[str]
-    rows: list[list[float]]  # source, target, its low and high, weight, its low and high
-    level: float
-    num_source: int
-    num_target: int
-    converged: bool
-    below_chance: bool
-    unestimated: list[int]
-    lookalikes: list[list[int]]
-    noise_sources: tuple[float, float]  # from validation rows, from target rows
-    correction_gain: float | None  # in accuracy
-    trained_unevenly: bool  # as the model's outputs show, while validation is balanced
-    shift_test: ShiftTest | None
-    label_shift_test: ShiftTest | None
-    verdict: str
-    trust: float
-    num_labelled: int  # target rows
-    labels_to_halve: int | None
-
-
 def render(summary: Summary) -> str:
-    names = [_printable(name) for name in summary.names]
+    count, questions = len(summary.names), answers(summary)
+    shown = moved_most(summary, count if count <= MOST_CLASSES else SHOWN_ROWS)
+    parts = [textwrap.fill(headline(summary), LINE_WIDTH), caption(summary)]
+    parts.append(_laid_out(class_table(summary, shown), count, "classes that moved less"))
+    if summary.performance:
+        parts.append(_laid_out(performance_table(summary)))
+    if summary.groups:
+        table = group_table(summary, notable_groups(summary.groups, SHOWN_ROWS))
+        parts.append(_laid_out(table, len(summary.groups), "groups that stand out less"))
+    indent = max(map(len, questions)) + 2
+    lines = (
+        textwrap.fill(question.ljust(indent) + answer, LINE_WIDTH, subsequent_indent=" " * indent)
+        for question, answer in questions.items()
+    )
+    return "\n\n".join([*parts, "\n".join(lines)])
+
+
+def caption(summary: Summary) -> str:
+    return (
+        f"Label shift by {summary.method}, from {summary.num_source:,} validation rows and "
+        f"{summary.num_target:,} target rows"
+    )
+
+
+def answers(summary: Summary) -> dict[str, str]:
+    """The caveats, by the question that each answers."""
+    names = summary.names
     answers = {
         "Did anything shift?": _shifted(summary),
         "Does label shift explain it?": _explained(summary),
         "Classes that look alike:": _lookalikes(summary, names),
         "What would help most?": _advice(summary),
     }
-    if summary.correction_gain is not None:
-        answers["Would correcting help?"] = _worth_correcting(summary.correction_gain)
     if summary.trained_unevenly:
         answers["The training mix:"] = (
             "Validation is balanced, but the model acts as if trained on an uneven mix. correct "
@@ -66,50 +68,18 @@ def render(summary: Summary) -> str:
         answers["Not converged:"] = (
             "The fit stopped short of its tolerance. Check it with another method."
         )
-    indent = max(map(len, answers)) + 2
-    return "\n".join(
-        [
-            f"Label shift by {summary.method}, from {summary.num_source:,} validation rows and "
-            f"{summary.num_target:,} target rows",
-            "",
-            *_table(summary, names),
-            "",
-            *(
-                textwrap.fill(
-                    question.ljust(indent) + answer, LINE_WIDTH, subsequent_indent=" " * indent
-                )
-                for question, answer in answers.items()
-            ),
-        ]
-    )
+    return answers
 
 
-def _printable(name: str) -> str:
-    """Control characters in a name must not reach the terminal."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in name)
-    return text if len(text) <= NAME_WIDTH else text[: NAME_WIDTH - 3] + "..."
-
-
-def _table(summary: Summary, names: list[str]) -> list[str]:
-    rows, shown = summary.rows, list(range(len(names)))
-    if len(shown) > MOST_CLASSES:
-        shown = sorted(shown, key=lambda k: -abs(rows[k][1] - rows[k][0]))[:30]
-    share, span = (
-        ".3%" if len(names) > MOST_CLASSES else ".1%",
-        f"{summary.level * 100:g}% interval",
-    )
-    cells = [["class", "source", "target", span, "weight", span]]
-    for k in shown:
-        source, target, low, high, weight, least, most = rows[k]
-        shares = [f"{source:{share}}", f"{target:{share}}", f"{low:{share}} to {high:{share}}"]
-        cells.append([names[k], *shares, f"{weight:.2f}", f"{least:.2f} to {most:.2f}"])
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+def _laid_out(table: Table, rows: int = 0, others: str = "") -> str:
+    """`table` may show only some of the `rows`."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table
     ]
-    if len(shown) < len(names):
-        lines.append(f"... and {len(names) - len(shown):,} classes that moved less")
-    return lines
+    if rows >= len(table):
+        lines.append(f"... and {rows - len(table) + 1:,} {others}")
+    return "\n".join(lines)
 
 
 def _p(test: ShiftTest) -> str:
@@ -122,15 +92,7 @@ def _shifted(summary: Summary) -> str:
         return UNTESTED
     if test.rejects:
         return f"Yes ({_p(test)})."
-    if summary.correction_gain is None:  # as saved by the first release
-        return f"No sign of it ({_p(test)}), so correcting is unlikely to help."
     return f"No sign of it ({_p(test)})."
-
-
-def _worth_correcting(gain: float) -> str:
-    if gain < LEAST_GAIN:
-        return f"Little: it should gain under {100 * LEAST_GAIN:g} points of accuracy."
-    return f"Yes: it should gain about {100 * gain:.1f} points of accuracy."
 
 
 def _explained(summary: Summary) -> str:

@@ -29,7 +29,7 @@ from .formats import CLASSES, PLAN, STATISTICS_FORMAT
 from .plan import Plan
 
 
-def _fit(estimator: Estimator, evidence: Evidence) -> Fit:
+def fitted(estimator: Estimator, evidence: Evidence) -> Fit:
     """With one known class, or a label for every target row, there is nothing to estimate."""
     prior, labelled = evidence.known_prior, evidence.target_counts
     if labelled is not None and evidence.num_target == labelled.sum():
@@ -239,7 +239,7 @@ class ShiftStatistics:
         self.plan.check_serves(estimator)
         classes, collector = self.classes.named(class_names), self._checked_collector(*SIDES)
         evidence = self._evidence(collector, classes, train_prior, applied_weights)
-        fit = _fit(estimator, evidence)
+        fit = fitted(estimator, evidence)
         if not fit.prior.isfinite().all():
             raise ValueError(
                 f"method {estimator.name!r} found no finite mix for these scores; try method='bbse'"

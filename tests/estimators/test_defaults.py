@@ -94,8 +94,10 @@ def test_long_tailed_training_shows_through_balanced_validation(method):
     found = ls.estimate(val, labels, target, method)
     gain = scores(found.correct(target), labels)[0] - scores(target, labels)[0]
     assert gain > 0.04
-    assert found.findings.correction_gain == pytest.approx(gain, abs=0.02)
-    assert "Yes: it should gain" in found.report()
+    assert found.performance(True).accuracy - found.performance().accuracy == pytest.approx(
+        gain, abs=0.02
+    )
+    assert "Correct the predictions" in " ".join(found.report().split())
     assert "unlikely to help" not in found.report()
     np.testing.assert_allclose(found.weights, 1, atol=0.15)
     np.testing.assert_allclose(found.safe_weights.log(), -np.log(6 * TAIL), atol=0.4)
@@ -105,7 +107,7 @@ def test_long_tailed_training_shows_through_balanced_validation(method):
 
 def test_with_nothing_to_gain_the_report_says_so():
     found = ls.estimate(*shifted([1 / 3] * 3).arrays)
-    assert "Little: it should gain under" in found.report()
+    assert "Keep the predictions as they are" in " ".join(found.report().split())
     np.testing.assert_allclose(found.safe_weights, 1, atol=0.05)
 
 

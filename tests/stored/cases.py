@@ -4,6 +4,7 @@ With a release first on the path, `python tests/stored/cases.py VERSION` writes 
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def estimate_results(found):
         results[name] = test and [test.p_value, test.statistic, test.distance, test.num_target]
     results["intervals"] = torch.stack([*found.interval(), *found.interval(0.8, "weights")])
     results["error_bound"] = found.error_bound()
-    results["table"] = [line for line in found.report().splitlines() if "% to " in line]
+    results["table"] = re.findall(r".*% to .* to [\d.inf]+$", found.report(), re.MULTILINE)
     if found.inputs != "features":
         results["correct"] = found.correct(draw(len(found.weights), 2, 5)[0])
     return results
