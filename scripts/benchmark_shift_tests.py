@@ -4,7 +4,7 @@
 shift, and of `check_label_shift` in turn with none, two Dirichlet shifts and one heavy class.
 
 --images FOLDER: a small CNN is trained without the last class. Its target images are made noisy or
-blurred, or joined by that class. The last table shows what reweighting then does to accuracy.
+blurred, or joined by that class.
 """
 
 import argparse
@@ -73,7 +73,7 @@ def corruptions() -> dict[str, Callable[[Tensor], Tensor]]:
 
 
 def train_and_embed(folder: Path) -> dict:
-    """The CNN's last layer, and its inputs for training images and each kind of held-out ones."""
+    """The CNN's last layer, and its inputs for each kind of held-out images."""
     torch.manual_seed(0)
     data = load_folder(folder)
     images, labels = torch.from_numpy(data.inputs), torch.from_numpy(data.labels)
@@ -97,25 +97,9 @@ def train_and_embed(folder: Path) -> dict:
     changes = corruptions()
     return {
         "head": (head.weight.data, head.bias.data),
-        "train": (embed(train[:20_000], changes["clean"]), labels[train[:20_000]]),
         "held": {name: embed(held, change) for name, change in changes.items()},
         "labels": labels[held],
     }
-
-
-def fine_tuned(saved: dict, weights: Tensor) -> list[Tensor]:
-    """The last layer after one pass over the source images with a weighted loss."""
-    head = [part.clone().requires_grad_() for part in saved["head"]]
-    batches = list(zip(*(part.split(500) for part in saved["train"]), strict=True))
-    optimiser = torch.optim.Adam(head, 1e-3)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
-    for features, labels in batches:
-        optimiser.zero_grad()
-        logits = nn.functional.linear(features, *head)
-        nn.functional.cross_entropy(logits, labels, weights.float()).backward()
-        optimiser.step()
-        schedule.step()
-    return [part.detach() for part in head]
 
 
 def on_images(saved: dict, draws: int) -> None:
@@ -125,7 +109,7 @@ def on_images(saved: dict, draws: int) -> None:
     outputs = Outputs("cnn", logits["clean"].numpy(), labels, np.append(even, 0))
 
     def sample(change: str, shift: str, size: tuple[int, int], draw: int) -> tuple:
-        """The tests' arguments, and the target rows' features and labels."""
+        """The tests' arguments."""
         rng, new = seeded(change, shift, size, draw), NEW_CLASS.get(change, 0)
         val, pool = outputs.split(rng, size[0])
         val = val[labels[val] < classes]
@@ -133,8 +117,7 @@ def on_images(saved: dict, draws: int) -> None:
             rng, pool, np.append(shifted_prior(rng, shift, even) * (1 - new), new), size[1]
         )
         kind = "clean" if new else change
-        arguments = logits["clean"][val], labels[val], logits[kind][rows]
-        return arguments, saved["held"][kind][rows], saved["labels"][rows]
+        return logits["clean"][val], labels[val], logits[kind][rows]
 
     changes = [*logits, *NEW_CLASS]
     print(
@@ -142,32 +125,11 @@ def on_images(saved: dict, draws: int) -> None:
     )
     for change in changes:
         row = [
-            np.mean(
-                [test(*sample(change, shift, size, d)[0]).p_value <= LEVEL for d in range(draws)]
-            )
+            np.mean([test(*sample(change, shift, size, d)).p_value <= LEVEL for d in range(draws)])
             for test, shift in ((ls.detect_shift, "none"), (ls.check_label_shift, "dirichlet-1"))
             for size in SIZES
         ]
         print(f"{change:16}", *(f"{share:19.2f}" for share in row), flush=True)
-
-    def accuracy(head: list[Tensor], features: Tensor, truth: Tensor) -> float:
-        return 100 * float(
-            (nn.functional.linear(features, *head).argmax(1) == truth).float().mean()
-        )
-
-    shifts, plain = ("none", "dirichlet-1", "tweak-one"), fine_tuned(saved, torch.ones(classes))
-    print(f"\n{'points gained':16} accuracy distance", *(f"{shift:>12}" for shift in shifts))
-    for change in changes:
-        results = []
-        for shift in shifts:
-            for draw in range(max(1, draws // 10)):
-                arguments, *target = sample(change, shift, SIZES[1], draw)
-                found, before = ls.estimate(*arguments, method="bbse"), accuracy(plain, *target)
-                gain = accuracy(fine_tuned(saved, found.safe_weights), *target) - before
-                results.append([before, found.label_shift_test.distance, gain])
-        means = np.reshape(results, (len(shifts), -1, 3)).mean(1)
-        gains = (f"{gain:+12.1f}" for gain in means[:, 2])
-        print(f"{change:16} {means[0, 0]:8.1f} {means[:, 1].mean():8.2f}", *gains, flush=True)
 
 
 def main() -> int:

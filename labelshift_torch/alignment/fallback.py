@@ -14,11 +14,11 @@ from .explanation import Explanation
 from .joint_fit import JointFit, fit_jointly
 from .scoring import Affine, Moments, Scorer
 
-# Distances are in standard deviations of one row. Both constants were chosen on the real sites and
-# the image changes of scripts/benchmark_real_shifts.py; within a factor of 1.4 little changes.
+# Distances are in standard deviations of one row within its class. Both constants were chosen on
+# the sites and the changed images of scripts/benchmark_real_shifts.py.
 TOLERATED = 0.07  # the squared misfit, over the squared distance explained, that halves the trust
 FARTHEST = 2.0  # explaining more than this distance excuses little further misfit
-FIT_ROWS, FIT_VALUES = 20_000, 2**21  # of each side, in the joint fit
+FIT_ROWS, FIT_VALUES, CLASS_ROWS = 20_000, 2**19, 20  # the joint fit's rows of each side
 
 Distance = TypeVar("Distance", float, Tensor)
 
@@ -42,7 +42,7 @@ def explain_rejected(
     variance = fitted.variance + (1 - trust) * between
 
     # A rejection by a hair is often a false alarm, so the answer leaves label shift's gradually.
-    doubt = min(1.0, math.log10(LEVEL / max(test.p_value, 1e-300)))
+    doubt = min(1.0, math.log10(LEVEL / max(test.p_value, 1e-300))) ** 2
     return Explanation(
         rejected.estimate.lerp(estimate, doubt),
         Posterior(
@@ -63,9 +63,12 @@ def trust_in(squared_misfit: Distance, squared_explained: Distance) -> Distance:
 
 
 def _squared_distance(seen: Moments, expected: Moments, prior: Tensor) -> float:
-    """Between the mean probabilities on the target and those of the source mix, less its noise."""
-    variance = (seen.variance + expected.variance) / 2 + 1e-12
-    gaps = (seen.mean - prior) ** 2 / variance - 1 / seen.rows - 1 / expected.rows
+    """Between the target's mean probabilities and the source mix, less its noise."""
+    total = (seen.variance + expected.variance) / 2 + 1e-12
+    # Of a calibrated probability's variance, this part lies within the classes.
+    within = expected.label_variance / (expected.label_variance + expected.variance + 1e-12)
+    gaps = (seen.mean - prior) ** 2 / total - 1 / seen.rows - 1 / expected.rows
+    gaps = gaps / within.clamp(min=0.01)
     return max(0.0, float(gaps.mean()) * (len(gaps) - 1))
 
 
@@ -75,7 +78,8 @@ def _aligned(
     if source.top is not None or source.num_classes > DENSE_CLASSES:
         # Top scores alone do not show how a class's scores have moved in all other rows.
         return JointFit(Affine.identity(unaligned.rows_mix), unaligned, test.distance)
-    evidence, limit = scorer.evidence, min(FIT_ROWS, FIT_VALUES // source.num_classes)
+    evidence, classes = scorer.evidence, source.num_classes
+    limit = max(CLASS_ROWS * classes, min(FIT_ROWS, FIT_VALUES // classes))
     source, target = _evenly(source, limit, evidence.seed), at_most(target, limit, evidence.seed)
     tables = scorer.table(source), scorer.labels(source), scorer.table(target)
     return fit_jointly(*tables, unaligned.rows_mix, evidence)

@@ -17,7 +17,8 @@ from .explanation import Explanation
 from .scoring import Affine, Scorer
 
 # How wrong the unlabelled answer may be beyond its own variance, from not at all to wholly: in a
-# share, over the standard deviation of a label; and in a logit. All but the first are as likely.
+# share, over the standard deviation of a label; and in a logit.
+# These were chosen on the sites of scripts/benchmark_real_shifts.py.
 SHARE_ERRORS = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8)
 LOGIT_ERRORS = (0.03, 0.15, 0.3, 0.6, 1.2, 2.5)
 RIGHT_ODDS = 5.0  # as likely as all the others together
@@ -25,7 +26,7 @@ SCALE_ERROR = 0.5  # of the logits' scale, over that of a bias
 REFUTED = 0.01  # the belief in the unlabelled answer below which the labels contradict it
 FIT_VALUES = 2**20
 MOST_STEPS = 50
-STRETCH = 0.5
+STRETCH = 0.5  # of the squared gap to the labels' own answer, which the variance takes in
 
 
 def explain_with_labels(

@@ -15,7 +15,6 @@ from .samples import at_most
 from .two_sample import two_sample_test
 
 LEVEL = 0.01  # a fit repeats the tests in every epoch, so false alarms must be rare
-SERIOUS_DISTANCE = 0.3  # past this, reweighting was seen to cost accuracy
 MOST_ROWS = 50_000  # a side
 MOST_VALUES = 2**21  # a side, counting at most 100 for a row
 
@@ -34,11 +33,6 @@ class ShiftTest:
     def rejects(self) -> bool:
         """Whether `p_value` is under 0.01: the one rule of the report and the callbacks."""
         return self.p_value < LEVEL
-
-    @property
-    def is_serious(self) -> bool:
-        """Whether it rejects, by a `distance` at which reweighting can do harm."""
-        return self.rejects and self.distance > SERIOUS_DISTANCE
 
 
 @plain_torch()
