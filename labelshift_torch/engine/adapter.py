@@ -15,6 +15,7 @@ from ..core.storage import State
 from ..discovery.host import Hints, Host
 from ..results.estimate import Estimate
 from ..streaming.tracker import PriorTracker
+from ..tracing.internals import unwrapped_loader
 from ..tracing.score_form import ScoreForm
 from ..tracing.wrapping import EditedLogits, submodules
 from .capture import SourceCapture
@@ -320,7 +321,7 @@ class Adapter:
         is_pinned = is_pinned or engine.validation_rows is None
         edits = []
         for loader, limit in loaders:
-            is_known = is_pinned
+            is_known, loader = is_pinned, unwrapped_loader(loader)
             if (
                 not is_pinned
                 and reader.is_wired

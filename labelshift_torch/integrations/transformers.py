@@ -247,7 +247,10 @@ class TransformersCallback(Adapter, TrainerCallback):
         with wrapped(
             self._trainer,
             "prediction_step",
-            partial(self._evaluation_step, self._training and self._training.as_on_the_source()),
+            partial(
+                self._evaluation_step,
+                self._training.as_on_the_source() if self._training and is_source else None,
+            ),
         ):
             metrics = run()
         if estimates:
@@ -282,7 +285,7 @@ class TransformersCallback(Adapter, TrainerCallback):
     def _corrected(self, run: Callable[[], Any], dataset: Any) -> Any:
         if not self._corrects:
             return run()
-        loader = unwrapped_loader(self._trainer.get_test_dataloader(dataset))
+        loader = self._trainer.get_test_dataloader(dataset)
         (edit,) = self._corrections([(loader, None)], track=False)
         with wrapped(self._trainer, "prediction_step", partial(self._evaluation_step, edit)):
             result = run()

@@ -1,7 +1,8 @@
 """Weighting rows by scaling their gradient at the logits, which suits any sum over rows."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,28 +29,34 @@ def scale_gradient(edge: GradientEdge, factors: Tensor) -> Any:
     return _edit_gradient(edge, lambda gradient: gradient * factors)
 
 
-def scale_gradient_but_for(
-    edge: GradientEdge, factors: Tensor, loss: Tensor, settled: Iterable[Node]
-) -> None:
-    """As `scale_gradient`, but what flows from `loss` through the `settled` nodes is left alone.
+def scale_own_gradients(loss: Tensor, scaled: list[tuple[GradientEdge, Tensor, set[Node]]]) -> None:
+    """As `scale_gradient` for each edge and its factors, but what reaches the edge from `loss`
+    through its set of nodes is left alone, since that has its weights already.
 
-    The other part is found by a backward pass of its own, from the loss to the logits only.
+    The rest is found by a backward pass of its own, from the loss to the edge only.
     """
-    others: list[Tensor] = []
-    measuring = False
+    own: dict[int, Tensor] = {}
+    is_measuring = False
 
     def measure(scale: Tensor) -> None:
-        nonlocal measuring
-        if not measuring:
-            with ExitStack() as hooks:
-                for node in settled:
-                    hooks.enter_context(node.register_prehook(_blocked))
-                measuring = True
-                others[:] = torch.autograd.grad(loss, [edge], scale, retain_graph=True)
-                measuring = False
+        nonlocal is_measuring
+        if not is_measuring:
+            is_measuring = True
+            for place, (edge, _, blocked) in enumerate(scaled):
+                with ExitStack() as hooks:
+                    for node in blocked:
+                        hooks.enter_context(node.register_prehook(_blocked))
+                    (own[place],) = torch.autograd.grad(loss, [edge], scale, retain_graph=True)
+            is_measuring = False
+            handle.remove()  # or the graph would hold itself
 
-    loss.register_hook(measure)  # only now is the loss's scale known, as under float16
-    _edit_gradient(edge, lambda g: g + (factors - 1) * others.pop() if others else g)
+    def edit(place: int, factors: Tensor, gradient: Tensor) -> Tensor:
+        is_due = place in own and not is_measuring
+        return gradient + (factors - 1) * own.pop(place) if is_due else gradient
+
+    for place, (edge, factors, _) in enumerate(scaled):
+        _edit_gradient(edge, partial(edit, place, factors))
+    handle = loss.register_hook(measure)  # only then is the loss's scale known, as under float16
 
 
 def _blocked(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:

@@ -6,7 +6,7 @@ that mix several labels have no one weight, so their logits are adjusted by −l
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +18,14 @@ from ..tracing.isolation import eager
 from ..tracing.loss_call import LossCall
 from ..tracing.nested import Path, tensors
 from ..tracing.score_form import ScoreForm, possible_forms
-from ..tracing.tape import Meeting, Origins, Output
+from ..tracing.tape import Meeting, Origins, Output, tensors_among
 from ..tracing.wrapping import Around, Wrapped, submodules
 from .compiling import compiled_forwards
-from .gradients import Node, scale_gradient, scale_gradient_but_for, upstream
+from .gradients import Node, scale_gradient, scale_own_gradients, upstream
 from .loss_weighting import BY_HAND, EXEMPT, OTHER_TASK, WEIGHTED, LossWeighting, running
 from .losses import adjustment, row_weights
 
+_BACKWARD = (Tensor.backward, torch.autograd.backward)
 _MAKING_LOGITS = (functional.linear, functional.interpolate)  # as a step may, outside any module
 _OTHER_LABELS = (
     "The step has a loss over as many classes that is not on the batch's labels, as far as they "
@@ -161,14 +162,15 @@ class StepWeighting(LossWeighting):
             elif part.ndim and not any(part is known[0] for known in self._outputs.values()):
                 key = Output(name, occurrence, path)
                 self._outputs[key] = part, part.grad_fn, part.output_nr
-                self.mark(part, Origins(outputs=frozenset([key])))
+                self.mark(part, Origins(outputs={key}))
                 if is_adjusted and (form is None or path == form.path):
                     self._adjusted_outputs.add(key)
         return output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.backward:
-            self._before_backward(args[0])
+        if func in _BACKWARD:
+            for loss in tensors_among(args[:1]):
+                self._before_backward(loss)
         result = super().__torch_function__(func, types, args, kwargs)
         if func in _MAKING_LOGITS and not torch.compiler.is_compiling():
             self._noted(f"{func.__name__}()", result, self.is_adjusted(args[0] if args else result))
@@ -201,7 +203,7 @@ class StepWeighting(LossWeighting):
         arranged = (lambda y: y.flatten().sort().values) if paired else Tensor.flatten
         return any(arranged(target).equal(arranged(y.to(target))) for y in self.labels.values())
 
-    def _is_the_classifier(self, outputs: frozenset[Output]) -> bool:
+    def _is_the_classifier(self, outputs: Iterable[Output]) -> bool:
         outlets = self._expected.outlets if self._expected else {}
         return not outlets or any(output.site in outlets for output in outputs)
 
@@ -220,65 +222,70 @@ class StepWeighting(LossWeighting):
         if self.settled.get(start) == WEIGHTED:  # the usual step
             self._trains_weighted = True
             return
-        # An output that was changed in place, or came from a checkpoint, has a later node too.
-        nodes = [n for part, first, _ in self._outputs.values() for n in (first, part.grad_fn)]
-        reached = upstream(start, {*self.settled, *(node for node in nodes if node is not None)})
-        settled = reached & self.settled.keys()
+        edges, settled = self._reached(start)
         is_weighted = any(self.settled[node] == WEIGHTED for node in settled)
         is_weighted |= self.has_weighted and WEIGHTED not in self.settled.values()  # if compiled
-        for key, (part, first, index) in self._outputs.items():
-            if first in reached or part.grad_fn in reached:
-                early = first is not None and (
-                    first in reached or first in upstream(part.grad_fn, {first})
-                )
-                edge = GradientEdge(first, index) if early else get_gradient_edge(part)
-                if edge.node not in self.settled:
-                    is_weighted |= self._weigh_at(key, edge, loss, settled, is_weighted)
+        shared = []
+        for key, edge in edges.items():
+            meetings = [m for m in self.meetings() if key in m.of_scores.outputs]
+            # Labels that went through NumPy meet nothing, but a step has some loss on them.
+            is_only_hope = not (is_weighted or self.settled) and self._is_the_classifier({key})
+            if (meetings or is_only_hope) and (logits := self.logits_at(key, meetings)):
+                is_weighted = True
+                if (
+                    factors := self._row_factors(key, logits, meetings)
+                ) is None or edge.node in self._scaled:
+                    continue
+                later = settled | {other.node for other in edges.values()} - {edge.node}
+                if later := {node for node in later if edge.node in upstream(node, {edge.node})}:
+                    shared.append((edge, factors, later))
+                else:
+                    scale_gradient(edge, factors)
+                    self._scaled.add(edge.node)
+        if shared:
+            scale_own_gradients(loss, shared)
         self._trains_weighted |= is_weighted
         self._trains_unweighted |= not is_weighted and not self.is_all_exempt(loss)
 
-    def _weigh_at(
-        self, key: Output, edge: GradientEdge, loss: Tensor, settled: set[Node], others: bool
-    ) -> bool:
-        """Weight what reaches an output unweighted, if it is logits. `others` are weighted."""
-        meetings = [m for m in self.meetings() if key in m.of_scores.outputs]
-        if not meetings and (
-            others or self.settled or not self._is_the_classifier(frozenset([key]))
-        ):
-            return False
-        logits = self.logits_at(key, meetings)
-        if logits is None:
-            return False
+    def _reached(self, start: Node) -> tuple[dict[Output, GradientEdge], set[Node]]:
+        """The outputs that a backward pass reaches with no weights, and the settled nodes."""
+        # An output that was changed in place, or came from a checkpoint, has a later node too.
+        nodes = [n for part, first, _ in self._outputs.values() for n in (first, part.grad_fn)]
+        reached = upstream(start, {*self.settled, *(node for node in nodes if node is not None)})
+        edges = {}
+        for key, (part, first, index) in self._outputs.items():
+            if first in reached or part.grad_fn in reached:
+                early = first in reached or first in upstream(part.grad_fn, {first})
+                edges[key] = GradientEdge(first, index) if early else get_gradient_edge(part)
+        unsettled = {key: edge for key, edge in edges.items() if edge.node not in self.settled}
+        return unsettled, reached & self.settled.keys()
+
+    def _row_factors(self, key: Output, logits: Logits, meetings: list[Meeting]) -> Tensor | None:
+        """Each row's weight, shaped like its scores; None if they were adjusted instead."""
         scores, form, labels, _ = logits
         soft = form.is_one_hot(labels, scores)
         rows = form.rows(labels) if soft else labels.reshape(-1)
         if not self.seen:
-            kept = [m.labels for m in meetings if not m.of_labels.changed]
-            self.seen.append(
-                (rows.sum(0), None) if soft else (min([rows, *kept], key=Tensor.numel), -100)
+            kept = min(
+                [rows, *(m.labels for m in meetings if not m.of_labels.changed)], key=Tensor.numel
             )
-        if key in self._adjusted_outputs or edge.node in self._scaled:
-            return True
+            self.seen.append((rows.sum(0), None) if soft else (kept, -100))
+        if key in self._adjusted_outputs:
+            return None
         if any(m.of_labels.permuted for m in meetings) or _are_mixed(rows):
             self._adjusted[key.site] = form
         weights = self.weights_for(scores)
-        if soft:
-            rows = rows - rows.amin(1, keepdim=True)  # without any label smoothing
-            factors = rows.to(weights) @ weights / rows.sum(1).clamp(min=1e-6)
-        else:
-            factors = row_weights(rows.round() if rows.is_floating_point() else rows, weights)
-        factors = form.spread(factors, scores)
-        if any(edge.node in upstream(node, {edge.node}) for node in settled):
-            scale_gradient_but_for(edge, factors, loss, settled)
-        else:
-            scale_gradient(edge, factors)
-            self._scaled.add(edge.node)
-        return True
+        if not soft:
+            return form.spread(
+                row_weights(rows.round() if rows.is_floating_point() else rows, weights), scores
+            )
+        rows = rows - rows.amin(1, keepdim=True)  # without any label smoothing
+        return form.spread(rows.to(weights) @ weights / rows.sum(1).clamp(min=1e-6), scores)
 
     def logits_at(self, key: Output, meetings: list[Meeting]) -> Logits | None:
         """The batch's labels where they fit this output's rows, else those that the loss took."""
         scores, parts = self._outputs[key][0], {p for m in meetings for p in m.of_labels.parts}
-        if len(self.labels) > 1 and not self._is_the_classifier(frozenset([key])):
+        if len(self.labels) > 1 and not self._is_the_classifier({key}):
             return None
         given: list[tuple[Path | None, Tensor]] = [
             (path, labels) for path, labels in self.labels.items() if path in parts or not meetings

@@ -78,12 +78,17 @@ def loader_over(loader: DataLoader, batches: list[Any] | None) -> DataLoader:
 
 
 def unwrapped_loader(loader: Any) -> Any:
-    """The DataLoader inside Fabric's or Accelerate's, without the latter's padded sharding."""
+    """The DataLoader inside Fabric's or Accelerate's, without the latter's padded sharding, and
+    without the record that Lightning keeps of the indices to predict."""
     loader = vars(loader).get("_dataloader", loader) if hasattr(loader, "__dict__") else loader
     if isinstance(base := getattr(loader, "base_dataloader", None), DataLoader):
         loader = loader_over(base, None)
         if type(loader.batch_sampler).__name__ == "BatchSamplerShard":
             vars(loader)["batch_sampler"] = getattr(loader.batch_sampler, "batch_sampler")  # noqa: B009
+    if (
+        inner := getattr(getattr(loader, "batch_sampler", None), "_batch_sampler", None)
+    ) is not None:
+        loader = loader_over(loader, inner)
     return loader
 
 

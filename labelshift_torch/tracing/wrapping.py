@@ -86,7 +86,10 @@ class EditedLogits(Wrapped):
                 return forward(*args, **kwargs)
             self._inside = True
             output = forward(*args, **kwargs)
-            self._inside, self.was_used = False, True
+            self._inside = False
+            if not form.fits(output):
+                return output
+            self.was_used = True
             edited = self._edit(form, form.scores(output))
             return output if edited is None else form.replaced(output, edited)
 

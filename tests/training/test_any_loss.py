@@ -171,6 +171,9 @@ STEPS = {
     "rows chosen after": lambda m, x, y, i, w: plain_by_hand(
         m(x)[x[:, 3] > -1], y[x[:, 3] > -1], w
     ),
+    "a head on another head's logits": lambda m, x, y, i, w: (
+        plain_by_hand(z := m(x), y, w) + plain_by_hand(m.other(F.pad(z, (0, 1))), y, w)
+    ),
     "a functional head": lambda m, x, y, i, w: plain_by_hand(F.linear(x, m.model.weight), y, w),
     "a checkpointed network": lambda m, x, y, i, w: plain_by_hand(
         checkpoint(m.model, x.requires_grad_(), use_reentrant=bool(i % 2)), y, w

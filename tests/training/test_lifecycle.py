@@ -14,7 +14,6 @@ from lightning.pytorch.callbacks import (
     EarlyStopping,
     ModelCheckpoint,
     OnExceptionCheckpoint,
-    WeightAveraging,
 )
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
@@ -353,8 +352,9 @@ def test_the_report_names_the_classes():
 
 @pytest.mark.parametrize("first", [True, False])
 def test_weight_averaging_scores_both_sides_with_the_averaged_model(first):
+    averaging = pytest.importorskip("lightning.pytorch.callbacks.weight_averaging")
     model, callback = Classifier(lr=1), new_callback()
-    fit(model, *[callback, WeightAveraging()][:: 1 if first else -1])
+    fit(model, *[callback, averaging.WeightAveraging()][:: 1 if first else -1])
     assert_close(callback.estimate.target_prior, expected_prior(model))
 
 

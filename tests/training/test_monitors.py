@@ -51,6 +51,17 @@ def test_validation_sees_the_logits_less_log_beta(logits):
     assert_close(run.callback_metrics["val_loss"], expected, 1e-4)
 
 
+def test_a_labelled_target_among_the_validation_loaders_sees_the_model_as_it_is():
+    class Several(Classifier):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            super().validation_step(batch, batch_idx)
+
+    run = fit(model := Several(), new_callback(), val=[loader(*VAL), loader(*TARGET)], max_epochs=1)
+    assert_close(
+        run.callback_metrics["val_loss/dataloader_idx_1"], model.loss(model(TARGET[0]), TARGET[1])
+    )
+
+
 def test_validation_outside_a_fit_is_untouched_and_the_weighted_figures_are_logged():
     model = Scoring()
     callback = validated(model)

@@ -61,6 +61,13 @@ def test_each_loader_gets_its_own_mix():
         assert gain(outputs, data) > 0.08
 
 
+def test_a_loader_is_read_first_and_so_corrected_from_its_first_row():
+    model, run = fitted()
+    outputs, callback = torch.cat(run.predict(model, loader(JUNE[0]))), run.callbacks[0]
+    assert_close(callback.estimate.target_prior, SHIFTED[::-1], 0.06)
+    assert_close(outputs, callback.correct(model(JUNE[0])), 1e-4)
+
+
 def test_a_checkpoint_alone_corrects_new_rows(tmp_path):
     fitted()[1].save_checkpoint(tmp_path / "a.ckpt")
     run = trainer(ls.LabelShiftCallback(correct=True))

@@ -295,8 +295,9 @@ class LabelShiftCallback(Adapter, Callback):
             for callback in self._siblings:
                 if callback._capture is not None and dataloader_idx == callback._source_index:
                     callback._capture.before_step(batch, batch_idx, self._step_patches)
-            for edit in (edit for callback in self._siblings for edit in callback._edits):
-                self._step_patches.enter_context(edit)
+            for callback in self._siblings:
+                if callback._edits and dataloader_idx == callback._source_index:
+                    self._step_patches.enter_context(callback._edits[0])
 
     def on_validation_batch_end(
         self,
