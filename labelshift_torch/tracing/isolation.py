@@ -1,5 +1,6 @@
 """Ways to run the user's code for our own purposes, and leave their objects as they were."""
 
+import inspect
 import random
 import sys
 from collections import deque
@@ -114,8 +115,8 @@ def _restore_on_exit(value: Any, stack: ExitStack) -> Iterable[Any]:
         return value
     else:
         _rewind_on_exit(value, stack)
-        foreign = f"{type(value).__module__}.".startswith(_FRAMEWORKS) or callable(value)
-        is_data = isinstance(value, (Dataset, DataLoader, ModuleType))
+        foreign = f"{type(value).__module__}.".startswith(_FRAMEWORKS) or inspect.isroutine(value)
+        is_data = isinstance(value, (Dataset, DataLoader, ModuleType, type))
         if isinstance(value, LazyModuleMixin):  # it must stay materialised
             return ()
         if isinstance(value, nn.Module) or not (foreign or is_data or hasattr(value, "strategy")):
