@@ -9,12 +9,13 @@ from collections.abc import Callable
 
 from ..tracing.loss_call import LossCall
 from ..tracing.nested import is_label_name, spelled, tensors
-from ..tracing.tape import Meeting
+from ..tracing.tape import Meeting, tensors_among
 from .candidates import Candidate, all_agree, same_labels
 from .observation import Observation
 
 USE_LOGITS_FN = "Pass logits_fn=lambda module, batch: ..., which returns a batch's logits."
 USE_LABELS_FN = "Pass labels_fn=lambda batch: ..., which returns a batch's class indices."
+_PROJECTING = {"linear", "matmul", "mm", "bmm", "einsum", "cdist", "cosine_similarity"}
 
 
 def _narrowed(rivals: list[Candidate], keep: Callable[[Candidate], object]) -> list[Candidate]:
@@ -92,6 +93,37 @@ def with_settled_labels(rivals: list[Candidate], seen: Observation, given: bool)
             f"The step does not use the labels as the batch holds them. {USE_LABELS_FN}"
         )
     return rivals
+
+
+def are_features(rival: Candidate, seen: Observation) -> bool:
+    """Whether the step makes its logits from this output, as a cosine or zero-shot head does."""
+    if losses_of(rival, seen):
+        return False
+    for operation in seen.operations:
+        if operation.name.strip("_") in _PROJECTING:
+            given = [seen.origins(part) for part in tensors_among(operation.args)]
+            if any(rival.output in origins.outputs for origins in given):
+                return not any(rival.label_path in origins.parts for origins in given)
+    return any(
+        rival.output in of_input.outputs and rival.label_path in of_target.parts
+        for loss, of_input, of_target in seen.losses
+        if not loss.binary and loss.form.num_classes != rival.form.num_classes
+    )
+
+
+def is_window(rival: Candidate, seen: Observation) -> bool:
+    """Whether the step pastes this map into another, which one window may fill only by chance."""
+    return rival.scores.ndim > 3 and any(
+        rival.output in seen.origins(part).outputs and part.ndim == rival.scores.ndim
+        for operation in seen.operations
+        if operation.name == "__setitem__"
+        for part in tensors_among(operation.args[2:])
+    )
+
+
+def are_usable(rivals: list[Candidate], seen: Observation) -> bool:
+    """An output inside a network counts only if a loss confirms it."""
+    return any(not _is_nested(rival) or losses_of(rival, seen) for rival in rivals)
 
 
 def _is_nested(rival: Candidate) -> bool:

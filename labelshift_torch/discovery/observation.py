@@ -16,6 +16,8 @@ from ..tracing.tape import Origins, Output, Tape
 from ..tracing.wrapping import Around, Wrapped, submodules
 
 _LAST_LAYERS = 7  # logits come from the last few; keeping all would hold every activation
+_CALLS_WITH_LAYERS = 4  # of one submodule; sliding windows make hundreds
+TORCH_LOSS = "loss()"  # in place of a submodule's name
 
 Argument = Path | bool | str | None  # a part of the batch, or a constant
 Arguments = tuple[tuple[Argument, ...], dict[str, Argument]]
@@ -31,6 +33,7 @@ class ModuleCall:
     returned: Any = None
     output: Any = None  # a copy, since the step may go on to change its logits in place
     last_layers: list[tuple[str, Any]] = field(default_factory=list)  # names and outputs
+    took_labels: bool = False
 
 
 def may_be_labels(part: Tensor) -> bool:
@@ -54,6 +57,7 @@ class Observation(Tape):
         self.nodes, self.parts = dict(walk(batch)), tensors(batch)
         self.label_like = {path for path, part in self.parts.items() if may_be_labels(part)}
         self.calls: list[ModuleCall] = []
+        self.criteria: list[ModuleCall] = []  # losses and metrics, with what they got as `output`
         self.losses: list[tuple[LossCall, Origins, Origins]] = []  # with its input's and target's
         self.fed: set[Path | Output] = set()  # what went into a network
         self.result: Any = None
@@ -75,7 +79,26 @@ class Observation(Tape):
 
     def loss(self, call: LossCall) -> Tensor:
         self.losses.append((call, self.origins(call.input), self.origins(call.target)))
+        self._note_criterion(TORCH_LOSS, len(self.losses) - 1, [call.input])
         return call.run()
+
+    def _note_criterion(self, name: str, occurrence: int, arguments: list[Any]) -> None:
+        with self.paused():
+            same, kept = self._is_same_model(), copied(arguments, clone=True)
+        self.criteria.append(ModuleCall(name, occurrence, False, None, same, arguments, kept))
+
+    def look_inside(self) -> None:
+        """Count networks that were given labels as the step's own code, as they may pick rows."""
+        self.calls = [call for call in self.calls if not call.took_labels]
+        inner = {(call.name, call.occurrence) for call in self.calls}
+        operations = [
+            operation
+            for operation in self.operations
+            if operation.function or all(key[:2] in inner for key in operation.args.outputs)
+        ]
+        self.rewind()
+        self.operations = operations
+        self.losses = [(c, self.origins(c.input), self.origins(c.target)) for c, *_ in self.losses]
 
     def _model_now(self) -> tuple[Tensor, list[bool]]:
         return fingerprint(self.module.parameters()), [m.training for m in self.module.modules()]
@@ -101,6 +124,8 @@ class Observation(Tape):
         nested = self.nested
         has_labels = any(o.parts & self.label_like and not (nested and o.changed) for o in given)
         if next(part.parameters(), None) is None and (has_labels or any(o.outputs for o in given)):
+            if has_labels and not nested and any(o.outputs or not o.parts for o in given):
+                self._note_criterion(name, occurrence, [*args, kwargs])
             with self:  # a loss, a metric or a softmax: part of the step
                 return forward(*args, **kwargs)
         self.fed.update(*(o.parts | o.outputs for o in given if not nested))
@@ -110,20 +135,21 @@ class Observation(Tape):
         if not nested:
             self._layers.clear()
         if has_labels:  # so its loss may be inside
-            self.nested = True
+            self.nested = call.took_labels = True
             with self:
                 call.returned = forward(*args, **kwargs)
             self.nested = nested
         else:
             call.returned = forward(*args, **kwargs)
         call.output = copied(call.returned, clone=True)
-        call.last_layers = [
-            (n, copied(o, clone=not nested)) for n, o in reversed(self._layers) if not nested
-        ]
+        if not nested and occurrence < _CALLS_WITH_LAYERS:
+            call.last_layers = [(n, copied(o, clone=True)) for n, o in reversed(self._layers)]
         self._layers.append((name, call.returned))
         self.calls.append(call)
         for path, value in tensors(call.returned).items():
-            self.mark(value, Origins(outputs=frozenset([Output(name, occurrence, path)])))
+            before = self.origins(value)
+            if before.outputs or before.changed or not before.parts:  # else only handed on
+                self.mark(value, Origins(outputs=frozenset([Output(name, occurrence, path)])))
         return call.returned
 
     def _is_same_model(self) -> bool:

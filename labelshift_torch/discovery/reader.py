@@ -1,20 +1,23 @@
 """Turns validation and target batches into rows of scores, through one and the same function."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..core.inputs import as_tensor
+from ..tracing.internals import torch_loss
 from ..tracing.isolation import eager, own_randomness, side_effects_undone
+from ..tracing.loss_call import LossCall
 from ..tracing.nested import Path, copied, fetch, label_candidates, spelled, tensors
-from ..tracing.wrapping import Wrapped, submodules, wrapped
+from ..tracing.wrapping import submodules, wrapped
 from .evidence import USE_LABELS_FN, USE_LOGITS_FN
 from .host import Hints, Host
-from .observation import Observation
+from .observation import TORCH_LOSS, Observation
 from .positions import paddings_in
 from .unlabelled import first_difference, like_validation
 from .wiring import Wiring, discover
@@ -32,6 +35,20 @@ class _LogitsSeen(BaseException):
     """Ends a step once its logits exist; no `except Exception` in the step can swallow it."""
 
 
+class _BeforeLosses(TorchFunctionMode):
+    """Within a `with`, `note` gets the input of each of torch's classification losses."""
+
+    def __init__(self, note: Callable[[list[Tensor]], Any]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "reduction" in (kwargs := kwargs or {}) and (loss := torch_loss(func)) is not None:
+            self._note([(call := LossCall(loss, args, kwargs)).input])
+            return call.run()
+        return func(*args, **kwargs)
+
+
 class Reader:
     wiring: Wiring
     example: Any  # a validation batch as its loader yields it
@@ -42,7 +59,8 @@ class Reader:
 
     def adopt(self, wiring: Wiring, example: Any) -> None:
         self.wiring, self.example, self.is_wired = wiring, example, True
-        self._site = submodules(self.host.module)[wiring.site or ""]
+        if wiring.site != TORCH_LOSS:
+            self._site = submodules(self.host.module)[wiring.site or ""]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -116,12 +134,11 @@ class Reader:
         is_time_first = len(shape) == 2 and shape[0] != batch_size == shape[1]
         self.wiring = replace(wiring, paddings=paddings, example_dim=int(is_time_first))
 
-    def capturing(self, scores: list[Tensor], stop: bool = False) -> Wrapped:
+    def capturing(self, scores: list[Tensor], stop: bool = False) -> AbstractContextManager[Any]:
         """Within a `with`, a step's scores are added to `scores`."""
         wiring, calls = self.wiring, []  # type: ignore[var-annotated]
 
-        def around(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            output = forward(*args, **kwargs)
+        def note(output: Any) -> Any:
             calls.append(None)
             if len(calls) == wiring.occurrence + 1:
                 scores.append(wiring.form.scores(output).clone())  # the step may change them
@@ -129,6 +146,14 @@ class Reader:
                     raise _LogitsSeen
             return output
 
+        def around(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if not wiring.reads_input:
+                return note(forward(*args, **kwargs))
+            note([*args, kwargs])
+            return forward(*args, **kwargs)
+
+        if wiring.site == TORCH_LOSS:
+            return _BeforeLosses(note)
         return wrapped(self._site, "forward", around)
 
     def source_rows(self, batch: Any, batch_idx: int) -> ScoredRows:
@@ -165,6 +190,7 @@ class Reader:
                 labels = labels[: len(scores)]  # the model has kept only its seed nodes
             labels = form.label_rows(labels, scores)
         parts = [rows, labels, self._mask(batch, scores, len(rows), is_target)]
+        parts = [p if p is None else p.as_subclass(Tensor) for p in parts]  # such as MONAI's
         if wiring.example_dim is not None:
             if len(shape) == 1 and isinstance(
                 given := fetch(batch, wiring.label_path or ()), Tensor

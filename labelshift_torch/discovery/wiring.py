@@ -6,12 +6,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..tracing.loss_call import LossCall
-from ..tracing.nested import Path
+from ..tracing.nested import Path, tensors
 from ..tracing.score_form import ScoreForm, possible_forms
 from ..tracing.wrapping import submodules
 from .candidates import Candidate, agreeing, candidates, holds_probabilities, log_probabilities
 from .evidence import (
     USE_LOGITS_FN,
+    are_features,
+    are_usable,
+    is_window,
     losses_of,
     meetings_of,
     scored,
@@ -19,7 +22,7 @@ from .evidence import (
     with_settled_labels,
 )
 from .host import Hints
-from .observation import Arguments, Observation
+from .observation import Arguments, ModuleCall, Observation, may_be_labels
 from .positions import Padding, Selection, selection_in
 
 _NUDGE = 0.25  # of a logit: small enough to stay linear, and large beside bfloat16's rounding
@@ -41,6 +44,12 @@ class Wiring:
     selection: Selection | None = None
     paddings: tuple[Padding, ...] = ()
     example_dim: int | None = None  # of the labels, where an example has many tokens or pixels
+    reads_input: bool = False  # the site is a loss or metric, and the logits are what it is given
+
+    @property
+    def needs_own_pass(self) -> bool:
+        """Whether a validation step cannot show the logits, or only after `heads` were edited."""
+        return self.site is None or (self.reads_input and bool(self.heads))
 
     @property
     def sees_labels(self) -> bool:
@@ -60,15 +69,10 @@ def discover(
     `given` is what `logits_fn` did, and `labels` are the candidates, likeliest first.
     """
     seen = step if given is None else given
-    outputs: list[Any] = [(call, call.output) for call in seen.calls]
-    if given is not None:
-        outputs = [(None, given.result)]
-    rivals = list(candidates(outputs, labels, step)) or list(
-        candidates(outputs, _leading(step, labels), step)
-    )
+    rivals, criterion = _rivals(step, given, labels)
     rivals = with_settled_labels(rivals, step, hints.labels_fn is not None)
-    chosen, is_prediction = settled_output(rivals, step) if given is None else (rivals[0], True)
-    call, losses = chosen.call, losses_of(chosen, step)
+    chosen, is_prediction = settled_output(rivals, step) if rivals[0].call else (rivals[0], True)
+    call, losses = criterion or chosen.call, losses_of(chosen, step)
     if call is not None and not call.same_model:
         raise ValueError(
             "The step changes the model's parameters or mode before it computes the logits, so "
@@ -77,8 +81,8 @@ def discover(
     chosen = chosen._replace(
         form=replace(chosen.form, inputs=hints.inputs or _kind(chosen, losses, seen))
     )
-    outlets = _outlets(chosen, seen)
-    if given is None:
+    outlets = _outlets(chosen, seen) or _resampled(chosen, seen)
+    if chosen.call is not None:
         rivals = [chosen if r.output == chosen.output else r for r in scored(rivals, step)]
         rivals = [r for r in rivals if r.form.num_classes == chosen.form.num_classes] or [chosen]
         heads, scale = {r.call.name: r.form for r in rivals if r.call}, _head_scale(rivals, step)
@@ -86,14 +90,57 @@ def discover(
             outlets = {}
     else:
         heads, scale = dict(list(outlets.items())[-1:]), 1.0
-    selection = None if hints.mask_fn or given else selection_in(step, chosen)
+    selection = None if hints.mask_fn or not chosen.call else selection_in(step, chosen)
     site: tuple[str | None, int, Arguments | None] = (
         (None, 0, None) if call is None else (call.name, call.occurrence, call.arguments)
     )
     ignored = _ignored_labels(chosen.form, losses, step.module)
-    return Wiring(
+    wiring = Wiring(
         chosen.form, chosen.label_path, ignored, *site, outlets, heads, scale, selection
-    ), chosen.scores
+    )
+    return replace(wiring, reads_input=criterion is not None), chosen.scores
+
+
+def _rivals(
+    step: Observation, given: Observation | None, labels: dict[Path | None, Tensor]
+) -> tuple[list[Candidate], ModuleCall | None]:
+    """Among the outputs or, if the step itself makes the logits, what a criterion is given."""
+
+    def among(outputs: list[Any]) -> list[Candidate]:
+        whole = list(candidates(outputs, labels, step))
+        found = whole or candidates(outputs, _leading(step, labels), step)
+        return [r for r in found if not (are_features(r, step) or is_window(r, step))]
+
+    if given is not None:
+        return among([(None, given.result)]), None
+    if are_usable(rivals := among([(call, call.output) for call in step.calls]), step):
+        return rivals, None
+    step.look_inside()
+    if are_usable(rivals := among([(call, call.output) for call in step.calls]), step):
+        return rivals, None
+    for criterion in step.criteria:
+        rivals = among([(None, criterion.output)])
+        if rivals := [rival for rival in rivals if not may_be_labels(rival.scores.flatten())]:
+            return rivals, criterion
+    return [], None
+
+
+def _resampled(chosen: Candidate, seen: Observation) -> dict[str, ScoreForm]:
+    """The network whose maps of scores were resized, or stitched from windows, into the logits."""
+    whole = chosen.scores
+    maps = {
+        (call.name, path): (call, part)
+        for call in seen.calls
+        for path, part in tensors(call.output).items()
+        if part.ndim == whole.ndim > 3 and part.shape[1] == whole.shape[1]
+        if part.shape != whole.shape
+    }
+    if chosen.call is not None or len(maps) != 1:
+        return {}
+    (name, path), (call, part) = maps.popitem()
+    form = replace(chosen.form, path=path, inputs="logits")
+    inputs = _kind(chosen._replace(call=call, form=form, scores=part), [], seen)
+    return {name: replace(form, inputs=inputs)}
 
 
 def _leading(step: Observation, labels: dict[Path | None, Tensor]) -> dict[Path | None, Tensor]:

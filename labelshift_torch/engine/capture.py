@@ -35,14 +35,14 @@ class SourceCapture:
     def before_step(self, batch: Any, batch_idx: int, patches: ExitStack) -> None:
         """`patches` must be closed before `after_step`."""
         reader = self._reader
-        self._batch = copied(batch, clone=not reader.is_wired or reader.wiring.site is None)
+        self._batch = copied(batch, clone=not reader.is_wired or reader.wiring.needs_own_pass)
         self._index, self._scores, self._seen = batch_idx, [], None  # type: ignore[var-annotated]
         if batch is None:
             return
         if not reader.is_wired:
             self._seen = seen = reader.observation(batch)
             patches.enter_context(seen.recording())
-        elif reader.wiring.site is not None:
+        elif not reader.wiring.needs_own_pass:
             patches.enter_context(reader.capturing(self._scores))
 
     def after_step(self, result: Any) -> None:
@@ -53,7 +53,7 @@ class SourceCapture:
         if seen is not None:
             seen.result, self._seen = result, None
             self._scores.append(reader.learn(seen, copied(batch, clone=True), self._raw(batch)))
-        elif not self._scores and not self.has_begun and reader.wiring.site is not None:
+        elif not self._scores and not self.has_begun and not reader.wiring.needs_own_pass:
             with (
                 side_effects_undone(reader.host.module),
                 reader.evaluating(),

@@ -159,7 +159,11 @@ class StepWeighting(LossWeighting):
         for path, part in tensors(output).items():
             if self.exempting:
                 self.settle(part, EXEMPT)
-            elif part.ndim and not any(part is known[0] for known in self._outputs.values()):
+            elif (
+                part.ndim
+                and part.is_floating_point()
+                and not any(part is known[0] for known in self._outputs.values())
+            ):
                 key = Output(name, occurrence, path)
                 self._outputs[key] = part, part.grad_fn, part.output_nr
                 self.mark(part, Origins(outputs={key}))
