@@ -7,10 +7,13 @@ that leaves a choice that could be wrong, it stops and names the argument to pas
 import warnings
 from collections.abc import Callable
 
+from torch import Tensor
+
 from ..tracing.loss_call import LossCall
 from ..tracing.nested import is_label_name, spelled, tensors
+from ..tracing.score_form import ScoreForm
 from ..tracing.tape import Meeting, tensors_among
-from .candidates import Candidate, all_agree, same_labels
+from .candidates import Candidate, all_agree, kinds, log_probabilities, same_labels
 from .observation import Observation
 
 USE_LOGITS_FN = "Pass logits_fn=lambda module, batch: ..., which returns a batch's logits."
@@ -39,7 +42,16 @@ def losses_of(rival: Candidate, seen: Observation) -> list[LossCall]:
 
 
 def _is_reordered(rival: Candidate, loss: LossCall) -> bool:
-    return loss.target.flatten().long().sort().values.equal(rival.label_rows.sort().values)
+    """Whether the loss has the same pairs of prediction and label, in another order."""
+
+    def pairs(form: ScoreForm, scores: Tensor, labels: Tensor) -> Tensor:
+        predictions = log_probabilities(form, scores).argmax(1)
+        return (form.label_rows(labels, scores) * form.num_classes + predictions).sort().values
+
+    theirs = pairs(loss.form, loss.input, loss.target)
+    is_probability = loss.binary and 0 <= rival.scores.min() <= rival.scores.max() <= 1
+    forms = kinds(rival.form, rival.scores)[: 1 + bool(is_probability)]
+    return any(theirs.equal(pairs(form, rival.scores, rival.labels)) for form in forms)
 
 
 def _has_classes_of(rival: Candidate, loss: LossCall) -> bool:

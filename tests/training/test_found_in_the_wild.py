@@ -204,3 +204,19 @@ def test_a_callable_metric_that_is_no_module_counts_only_real_validation():
     model.tally = Tally()
     fit(model, new_callback(), max_epochs=1, num_sanity_val_steps=0)
     assert sum(model.tally.sizes) == len(VAL[1])
+
+
+def test_labels_that_the_step_transposes_to_fit_flat_logits():
+    class TimeFirst(Classifier):
+        def forward(self, x):
+            return self.model(x.transpose(0, 1)).flatten(0, 1)
+
+        def validation_step(self, batch, batch_idx):
+            F.cross_entropy(self(batch[0]), batch[1].t().reshape(-1))
+
+    val = loader(VAL[0].view(-1, 4, 4), VAL[1].view(-1, 4))
+    target = loader(TARGET[0].view(-1, 4, 4))
+    with pytest.raises(ValueError, match="labels_fn"):
+        validated(TimeFirst(), val, target=target)
+    callback = validated(TimeFirst(), val, target=target, labels_fn=lambda b: b[1].t().reshape(-1))
+    assert_close(callback.estimate.target_prior, expected_prior())
