@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .core.audit import BadRowError as BadRowError
     from .decisions.metrics import Performance as Performance
     from .decisions.ranking import Threshold as Threshold
+    from .engine.adapt import adapt as adapt
     from .engine.reweighter import Reweighter as Reweighter
     from .estimators.base import Estimator as Estimator
     from .estimators.base import Evidence as Evidence
@@ -63,6 +64,7 @@ _HOMES = {
     "RLLS": "estimators.confusion",
     "ShiftStatistics": "results.statistics",
     "Threshold": "decisions.ranking",
+    "adapt": "engine.adapt",
     "check_label_shift": "results.array_tests",
     "correct": "calibration.correction",
     "detect_shift": "results.array_tests",

@@ -1,6 +1,7 @@
 """The answer when the check rejects label shift: align, and say less the more misfit is left."""
 
 import math
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -19,20 +20,39 @@ from .scoring import Affine, Moments, Scorer
 TOLERATED = 0.07  # the squared misfit, over the squared distance explained, that halves the trust
 FARTHEST = 2.0  # explaining more than this distance excuses little further misfit
 FIT_ROWS, FIT_VALUES, CLASS_ROWS = 20_000, 2**19, 20  # the joint fit's rows of each side
+KEPT_VARIANCE = 0.25  # with which intervals held on the changed images
 
 Distance = TypeVar("Distance", float, Tensor)
 
 
+def explain_aligned(found: Explanation, unaligned: Posterior) -> Explanation:
+    """For outputs of a network whose channels were matched at the mix that is being estimated.
+
+    Those outputs agree with that mix too readily, so some of the doubt from before is kept.
+    """
+    variance = found.posterior.variance + KEPT_VARIANCE * unaligned.variance
+    posterior = replace(found.posterior, variance=variance)
+    return replace(found, posterior=posterior, verdict="input_shift")
+
+
 def explain_rejected(
-    scorer: Scorer, source: Rows, target: Rows, rejected: Explanation, test: ShiftTest
+    scorer: Scorer,
+    source: Rows,
+    target: Rows,
+    rejected: Explanation,
+    test: ShiftTest,
+    undone: float = 0.0,
 ) -> Explanation:
-    """`rejected` is the answer under label shift, and `test` the check that it failed."""
+    """`rejected` is the answer under label shift, and `test` the check that it failed.
+
+    `undone` is the check's distance before the network's own channels were aligned.
+    """
     prior, identity, unaligned = scorer.evidence.known_prior, rejected.aligning, rejected.posterior
     fit = _aligned(scorer, source, target, unaligned, test)
     seen = scorer.moments(target, identity.under(prior))
     expected = scorer.moments(source, identity.under(scorer.evidence.counts[scorer.evidence.known]))
     explained = _squared_distance(seen, expected, prior) + max(0, test.distance**2 - fit.misfit**2)
-    trust = trust_in(fit.misfit**2, explained)
+    trust = trust_in(fit.misfit**2, explained + max(0, undone**2 - test.distance**2))
 
     # With no trust, the mix lies between the source's, which holds if only the inputs changed, and
     # the calibrated model's mean, which holds if the inputs cause the label.

@@ -38,7 +38,15 @@ class Host:
     compiler: Any = None  # if the framework compiles the module from outside
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = module
+        is_wrapped = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+        self.module: nn.Module = module.module if is_wrapped else module  # type: ignore[assignment]
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """Those of a Hugging Face model's configuration, if someone has set them."""
+        names = getattr(getattr(self.module, "config", None), "id2label", None) or {}
+        is_named = len(names) > 1 and names.get(0) != "LABEL_0"
+        return [names[index] for index in sorted(names)] if is_named else None
 
     @property
     def device(self) -> torch.device:

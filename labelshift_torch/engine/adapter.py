@@ -1,6 +1,5 @@
 """What the callbacks share: when to estimate, and which mix to correct which rows for."""
 
-import copy
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,12 +11,13 @@ from torch import Tensor, nn
 
 from ..core.inputs import Array
 from ..core.storage import State
-from ..discovery.host import Hints, Host
+from ..discovery.host import Hints
 from ..results.estimate import Estimate
 from ..streaming.tracker import PriorTracker
 from ..tracing.internals import unwrapped_loader
 from ..tracing.score_form import ScoreForm
 from ..tracing.wrapping import EditedLogits, submodules
+from .aligning import Aligner
 from .capture import SourceCapture
 from .correcting import CorrectedModel, corrected_logits, corrector_on, new_tracker
 from .formats import CALLBACK, Notes
@@ -118,20 +118,20 @@ class Adapter:
     def export(self, model: nn.Module) -> nn.Module:
         """A plain copy of `model`'s network, in eval mode, that returns corrected logits.
 
-        It keeps the latest estimate's mix, whatever rows it is later given.
+        It keeps the latest estimate's mix, whatever rows it is later given, and the channel maps
+        if the target's inputs have changed.
 
         Raises:
             ValueError: If `model` is not the one that the estimate was calibrated on.
         """
-        inputs = self.reweighter.required().inputs
-        (name, form), parts = next(iter(self._outlets().items())), submodules(model)
-        if name not in parts or not self._notes.is_of(model):
+        self.reweighter.required()
+        name, form = next(iter(self._outlets().items()))
+        if name not in submodules(model) or not self._notes.is_of(model):
             raise ValueError(
                 "The correction was calibrated on other parameters or buffers than this model's. "
                 + self._how_to_validate
             )
-        corrector = corrector_on(self.reweighter, Host(model).device)
-        return CorrectedModel(copy.deepcopy(parts[name]), corrector, form, inputs).eval()
+        return CorrectedModel.of(self.reweighter, model, name, form)
 
     def state_dict(self) -> State:
         """CPU tensors and builtins, which load with `weights_only=True` and torch alone."""
@@ -196,12 +196,26 @@ class Adapter:
         self._notes.note_model(reader.host.module)
         self._notes.outlets = reader.wiring.outlets
 
-    def _compute(self, training: bool = True) -> None:
+    def _aligner(self, target: Target) -> Aligner | None:
+        source = self._source()
+        return source and self._passes.aligner(target, *source)
+
+    def _recalibrate(self) -> bool:
+        """Channel maps fit only the parameters that they were fitted on."""
+        if self._engine.maps is not None and self._model_has_changed():
+            self._engine.maps = None
+        return self._engine.recalibrate()
+
+    @property
+    def _has_lost_maps(self) -> bool:
+        return self._engine.unaligned is not None and self._engine.maps is None
+
+    def _compute(self, training: bool = True, aligns: bool = True) -> None:
         """Estimate from the rows of the callback's own target."""
         engine, (done, epochs) = self._engine, self._progress()
         made = len(engine.history)
         engine.epochs = made / done if made and done else epochs * (1 - done)
-        engine.compute(training)
+        engine.compute(training, self._aligner(self._own_target()) if aligns else None)
         self._passes.warn_of_unlabelled_positions()
         self._notes.target, self._notes.is_pinned = self._signature, self._given_target is not None
 
@@ -273,7 +287,11 @@ class Adapter:
         try:
             if self._target_failure is not None:
                 raise self._target_failure
-            self._compute() if is_due else self._engine.recalibrate()
+            if is_due:  # another callback may already have swapped the validated weights out
+                is_same = self._validated.is_of(self._passes.reader.host.module)
+                self._compute(aligns=all(self._engine.ranks.gathered(is_same)))
+            else:
+                self._recalibrate()
         except Exception as error:
             self._engine.reset()
             if self._training is None:
@@ -294,7 +312,7 @@ class Adapter:
     def _end_training(self) -> None:
         """Steps after the last validation, or weight averaging, leave the calibration stale."""
         self._engine.follow_train_mix()
-        if self._model_has_changed():
+        if self._model_has_changed() or self._has_lost_maps:
             with suppress(ValueError):  # a model that has diverged; `export` will refuse it
                 self._read_again(has_target=True, is_stale=False)
 
@@ -302,7 +320,7 @@ class Adapter:
         """Recalibrate; estimate too if the estimate `is_stale`, or the model's outputs are new."""
         self._passes.read_source(*self._required_source())
         if not (has_target and is_stale):
-            is_stale = self._engine.recalibrate() and self._every is not None
+            is_stale = (self._recalibrate() and self._every is not None) or self._has_lost_maps
             is_stale = is_stale and has_target and not self._own_target().is_one_shot
         if is_stale:
             self._passes.read_target(self._own_target())
@@ -328,17 +346,18 @@ class Adapter:
                 and all(engine.ranks.gathered(is_rereadable(loader)))
             ):
                 engine.reset()
-                self._passes.read_target(self._as_target(loader, limit))
-                engine.compute(training=False)
+                self._passes.read_target(target := self._as_target(loader, limit))
+                engine.compute(False, self._aligner(target))
                 self._notes.target, is_known = [], True
+            maps = engine.maps if is_known and self._corrects else None
             correct: Callable[[Tensor], Tensor | None]
             if track or not is_known:
-                self.tracker = new_tracker(engine, is_known, reader.host.device)
+                self.tracker = new_tracker(engine, is_known, maps, reader.host.device)
                 correct = partial(self._tracked, self.tracker)
             else:
-                correct = corrector_on(engine, reader.host.device)
+                correct = corrector_on(engine, maps, reader.host.device)
             edits.append(
-                corrected_logits(reader.host.module, self._outlets(), correct, engine.inputs)
+                corrected_logits(reader.host.module, self._outlets(), correct, engine.inputs, maps)
             )
         return edits
 

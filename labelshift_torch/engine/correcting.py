@@ -1,23 +1,50 @@
 """Correcting a module's outputs, while a framework predicts or as an exported model."""
 
+import copy
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..alignment.channels import ChannelMaps, hook, hooked
+from ..discovery.host import Host
 from ..streaming.tracker import PriorTracker
+from ..tracing.internals import uncompiled
+from ..tracing.isolation import eager
 from ..tracing.score_form import ScoreForm
-from ..tracing.wrapping import EditedLogits
+from ..tracing.wrapping import EditedLogits, submodules
 from .reweighter import Reweighter, as_given
 
 
 class CorrectedModel(nn.Module):
-    """`network` with its logits corrected for the target, in the shape that they had."""
+    """`network` with its logits corrected for the target, in the shape that they had.
 
-    def __init__(self, network: nn.Module, corrector: nn.Module, form: ScoreForm, inputs: str):
+    It takes `network` for its own, and hooks the channel `maps` into it.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        corrector: nn.Module,
+        form: ScoreForm,
+        inputs: str,
+        maps: ChannelMaps | None,
+    ) -> None:
         super().__init__()
         self.network, self.corrector, self.form, self.inputs = network, corrector, form, inputs
+        self.maps, layers = maps, submodules(network)
+        for site, edit in maps.by_site.items() if maps else ():
+            hook(layers[site.name], site, edit)
+
+    @classmethod
+    def of(cls, reweighter: Reweighter, model: nn.Module, name: str, form: ScoreForm) -> Any:
+        """Around a copy of `model`'s submodule `name`, in eval mode."""
+        maps, device = reweighter.maps and reweighter.maps.within(name), Host(model).device
+        network = uncompiled(copy.deepcopy(submodules(model)[name]))
+        corrector = corrector_on(reweighter, maps, device)
+        return cls(network, corrector, form, reweighter.inputs, maps and maps.to(device)).eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         scores = self.form.scores(self.network(*args, **kwargs))
@@ -26,8 +53,28 @@ class CorrectedModel(nn.Module):
         )
 
 
-def corrector_on(reweighter: Reweighter, device: torch.device) -> nn.Module:
-    return reweighter.corrector().to(device)
+def corrector_on(
+    reweighter: Reweighter, maps: ChannelMaps | None, device: torch.device
+) -> nn.Module:
+    return reweighter.serving(maps).corrector().to(device)
+
+
+class _AlignedLogits(EditedLogits):
+    """Within a `with`, the module also runs through `maps`; eagerly, as graphs miss new hooks."""
+
+    def __init__(self, maps: ChannelMaps, module: nn.Module, *args: Any) -> None:
+        super().__init__(module, *args)
+        self._maps, self._layers = maps.to(Host(module).device).by_site, submodules(module)
+        self._hooks = ExitStack()
+
+    def __enter__(self) -> None:
+        self._hooks.enter_context(eager())
+        self._hooks.enter_context(hooked(self._layers, self._maps))
+        super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        self._hooks.close()
 
 
 def corrected_logits(
@@ -35,6 +82,7 @@ def corrected_logits(
     outlets: dict[str, ScoreForm],
     correct: Callable[[Tensor], Tensor | None],
     inputs: str,
+    maps: ChannelMaps | None,
 ) -> EditedLogits:
     """`correct` takes rows of `inputs` to log-probabilities, or returns None to leave them."""
 
@@ -43,10 +91,14 @@ def corrected_logits(
             log_probs = correct(form.rows_of_kind(scores, inputs))
         return None if log_probs is None else form.shaped_like(scores, log_probs)
 
-    return EditedLogits(module, outlets, edit)
+    if maps is None:
+        return EditedLogits(module, outlets, edit)
+    return _AlignedLogits(maps, module, outlets, edit)
 
 
-def new_tracker(reweighter: Reweighter, from_estimate: bool, device: torch.device) -> PriorTracker:
+def new_tracker(
+    reweighter: Reweighter, from_estimate: bool, maps: ChannelMaps | None, device: torch.device
+) -> PriorTracker:
     """It starts at the estimate if that still has its rows, and else at the source's mix."""
     estimate, rows = reweighter.estimate, reweighter.validation_rows
     if (
@@ -55,7 +107,7 @@ def new_tracker(reweighter: Reweighter, from_estimate: bool, device: torch.devic
         and estimate.evidence is not None
         and estimate.evidence.source is rows
     ):
-        return PriorTracker.from_estimate(estimate).to(device)
+        return PriorTracker.from_estimate(reweighter.serving(maps)).to(device)
     if rows is None:
         raise ValueError("Following a mix needs this model's validation outputs. Validate first.")
     scores, labels = as_given(rows, reweighter.inputs)

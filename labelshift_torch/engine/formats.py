@@ -28,6 +28,8 @@ def _callback_from_version_1(state: State) -> State:
     engine = {key: state[key] for key in same} | {
         "balancing": 0.0,
         "validation_rows": None,
+        "maps": None,
+        "unaligned": None,
         "readiness": 1.0,
         "skills": [1.0],
     }

@@ -163,6 +163,14 @@ def random_part(items: list[Any], count: int, seed: int) -> list[Any]:
     return [items[index] for index in chosen.sort().values.tolist()]
 
 
+def shuffled(loader: DataLoader, groups: Any, seed: int) -> list[Any]:
+    """The index `groups` in random order, with their rows mixed where the loader allows."""
+    by_row = loader.batch_sampler is not None and row_sampler(loader) is not None
+    units = [index for group in groups for index in group] if by_row else groups
+    units = [units[i] for i in drawn(torch.randperm, len(units), seed=seed, device="cpu").tolist()]
+    return batched(loader, units) if by_row else units
+
+
 def is_on_every_rank(first_batch: Any, ranks: Ranks) -> bool:
     """Whether all ranks begin with this very batch, and so were given the same rows."""
     digest = hashlib.sha256()

@@ -3,11 +3,13 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..alignment.channels import ChannelMaps
 from ..calibration.correction import Corrector
 from ..core.classes import Classes, ClassNames
 from ..core.inputs import INPUTS, Array, as_prior, as_tensor, check_choice
@@ -23,13 +25,14 @@ from ..reweighting.by_hand import adjusts_logits
 from ..reweighting.gradients import WithScaledGradient
 from ..reweighting.losses import adjustment, row_weights
 from ..tracing.score_form import possible_forms
+from .aligning import Aligner
 from .formats import REWEIGHTER
 from .label_counts import LabelCounts
 from .passes import Passes
 from .policy import damped, over_seen_rows
 from .ranks import Ranks
 from .summaries import after_rejection, metrics, weights_in_words
-from .target import Target
+from .target import Target, checked_labelled_target
 from .train_mix import LEAST_COUNT, TrainMix
 from .warmup import readiness, skill
 
@@ -73,6 +76,8 @@ class Reweighter:
         epochs: How many estimates training will use. A model that begins untrained gets its
             weights once it stops improving or, if this is given, for the last quarter.
         train_prior: The training mix [K], as shares or counts, if it is not to be counted.
+        labelled_target: A few random target rows with labels, shaped like validation's, that
+            `update` reads too. They make the weights hold under any shift.
         inputs: "logits" or "probabilities", for the rows that you feed it.
         class_names: Names [K] for the report.
         seed: Seeds its own sampling. Training's random streams are never touched.
@@ -81,6 +86,8 @@ class Reweighter:
     Attributes:
         estimate: The method's latest `Estimate`, or None before the first.
         weights: The weights [K] that training uses, or None before the first estimate.
+        maps: The channel maps with which `update` aligned the target inside the network, or None.
+        unaligned: If `estimate` is of a target aligned so, the estimate from the plain outputs.
 
     Raises:
         ValueError: If an argument is none of its choices.
@@ -102,6 +109,7 @@ class Reweighter:
         check: str = "hold",
         epochs: float | None = None,
         train_prior: Array | None = None,
+        labelled_target: Any = None,
         inputs: str = "logits",
         class_names: ClassNames | None = None,
         seed: int = 0,
@@ -112,9 +120,11 @@ class Reweighter:
         self.method, self.adjusts_logits = as_estimator(method), adjusts_logits(reweight)
         self.reweight, self.shrink, self.check, self.inputs = reweight, shrink, check, inputs
         self.train_prior, self.class_names = train_prior, class_names
-        self.epochs = epochs
+        self.epochs, self.labelled_target = epochs, checked_labelled_target(labelled_target)
         self.seed, self.ranks = int(seed), Ranks(distributed)
         self.estimate: Estimate | None = None
+        self.maps: ChannelMaps | None = None
+        self.unaligned: Estimate | None = None
         self.weights: Tensor | None = None
         self.applied_weights: Tensor | None = None  # the β that the model has been trained with
         self.validation_rows: Rows | None = None  # behind the latest estimate or calibration
@@ -168,24 +178,30 @@ class Reweighter:
             ValueError: If logits or labels cannot be found, or a row is bad.
         """
         inputs = self.inputs if self.inputs != "logits" else None
-        model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-        if self._passes is None or self._passes.reader.host.module is not model:
-            self._passes = Passes(self, Host(model), Hints(logits_fn, labels_fn, mask_fn, inputs))
+        host = Host(model)
+        if self._passes is None or self._passes.reader.host.module is not host.module:
+            self._passes = Passes(self, host, Hints(logits_fn, labels_fn, mask_fn, inputs))
         self._passes.read_source(val_loader)
-        self._passes.read_target(Target(target, self.ranks, self.seed, like=val_loader))
+        target = Target(target, self.ranks, self.seed, like=val_loader)
+        self._passes.read_target(target)
         if train_loader is not None:
             self._passes.read_training_labels(train_loader)
         if self.mix is not None:
             self.mix.has_had_last_batch = train_loader is None
-        return self.compute()
+        return self.compute(aligner=self._passes.aligner(target, val_loader))
 
     def update_source(self, logits: Array, labels: Array, mask: Array | None = None) -> None:
         """Add held-out source rows: logits [n, K] or [n, tokens, K], and labels without the K."""
         self._collecting(logits).update_source(logits, labels, mask)
 
-    def update_target(self, logits: Array, mask: Array | None = None) -> None:
-        """Add target rows, shaped as for `update_source`. `mask` marks the rows that count."""
-        self._collecting(logits).update_target(logits, mask)
+    def update_target(
+        self, logits: Array, mask: Array | None = None, *, labels: Array | None = None
+    ) -> None:
+        """Add target rows, shaped as for `update_source`. `mask` marks the rows that count.
+
+        `labels` are those of a randomly chosen few, with -1 for all others.
+        """
+        self._collecting(logits).update_target(logits, mask, labels=labels)
 
     def update_train(self, labels: Tensor, ignore_index: int | None = -100) -> None:
         """Count training labels, as `weigh` does. With `ignore_index=None` they are counts [K]."""
@@ -221,8 +237,9 @@ class Reweighter:
             self._statistics.label_names.update(source="the validation labels")
         return self._statistics
 
-    def _merged(self) -> ShiftStatistics:
-        """All ranks' rows since the last call, with the kept validation rows if they have none."""
+    def _merged(self, source: ShiftStatistics | None = None) -> ShiftStatistics:
+        """All ranks' rows since the last call, with the validation rows of `source` or else the
+        kept ones, if they have none."""
         merged, self._statistics = self._statistics, None
         if self.ranks.count > 1:
             states, merged = self.ranks.gathered(merged.state_dict() if merged else None), None
@@ -231,18 +248,22 @@ class Reweighter:
                 merged = part if merged is None else merged.merge(part)
         if merged is None:
             raise ValueError("there are no rows in the target or in validation; add some first")
+        if source is not None:
+            source.reset_target()
+            return source.merge(merged)
         if not merged.source_count and (rows := self.validation_rows) is not None:
             for start in range(0, len(rows), 1024):
                 merged.update_source(*as_given(rows[start : start + 1024], self.inputs))
         return merged
 
-    def compute(self, training: bool = True) -> Estimate:
+    def compute(self, training: bool = True, aligner: Aligner | None = None) -> Estimate:
         """Estimate from the rows added since the last call, which are then dropped.
 
         With only target rows, the last validation rows serve again.
 
         Args:
             training: False leaves `weights` as they are, for a target that is only corrected.
+            aligner: What `update` and the callbacks pass, to run the network again if need be.
 
         Raises:
             ValueError: If a side has no rows or a bad row. The last weights then stay.
@@ -252,11 +273,18 @@ class Reweighter:
             self.restart(same_model=False)
             self.weights = None
         with torch.inference_mode(False):
-            estimate = statistics.estimate(
+            estimate_from = partial(
+                ShiftStatistics.estimate,
                 train_prior=self._prior(statistics.classes, None),
                 applied_weights=self.applied_weights,
-                check=self.check == "hold",
             )
+            unaligned = estimate_from(statistics, check=self.check == "hold")
+            found = None
+            if aligner is not None and self.check == "hold" and self._is_rejected(unaligned):
+                found = aligner.align(
+                    unaligned, lambda: estimate_from(self._merged(statistics), check=False)
+                )
+            maps, estimate = found or (None, unaligned)
             rows = estimate.evidence.source if estimate.evidence else None
             if training or self.weights is None:
                 if self.shrink and self.reweight and rows is not None:
@@ -266,6 +294,7 @@ class Reweighter:
                 self.weights = self._safe_weights(estimate, damp)
                 self._history.append(self.weights.cpu())
         self.estimate, self.validation_rows = estimate, rows
+        self.maps, self.unaligned = maps, found and unaligned
         if self._is_rejected(estimate):
             _warn(
                 "the target is not a mixture of the validation classes: more than the class mix "
@@ -287,6 +316,7 @@ class Reweighter:
             )
             if is_new and self.estimate is not None:
                 self.estimate = self.estimate.recalibrated(statistics)
+                self.unaligned = self.unaligned and self.unaligned.recalibrated(statistics)
         return is_new
 
     def follow_train_mix(self, balancing: float | None = None) -> None:
@@ -389,13 +419,17 @@ class Reweighter:
             raise RuntimeError("There is no estimate yet. Train or validate first, or call update.")
         return self.estimate
 
+    def serving(self, maps: ChannelMaps | None) -> Estimate:
+        """The estimate for the outputs of the model with `maps`, or with None as it is."""
+        return self.unaligned if maps is None and self.unaligned else self.required()
+
     def corrector(self) -> Corrector:
         """`correct` as a plain module."""
-        return self.required().corrector()
+        return self.serving(None).corrector()
 
     def correct(self, logits: Array) -> Tensor:
         """The target's log-probabilities [n, K] from the model's logits [n, K]."""
-        return self.required().correct(logits)
+        return self.serving(None).correct(logits)
 
     def metrics(self) -> dict[str, float]:
         """Figures to log, under names that begin with `label_shift/`."""
@@ -414,6 +448,8 @@ class Reweighter:
             {
                 **_PLAIN.write(self),
                 "estimate": self.estimate and self.estimate.state_dict(),
+                "maps": self.maps and self.maps.stored(),
+                "unaligned": self.unaligned and self.unaligned.state_dict(),
                 "label_counts": self.mix and self.mix.state_dict(),
                 "validation_rows": None if rows is None else _ROWS.write(rows),
             }
@@ -424,6 +460,8 @@ class Reweighter:
         state = moved(REWEIGHTER.read(state), "cpu")
         vars(self).update(_PLAIN.read(state))
         self.estimate = state["estimate"] and Estimate.from_state_dict(state["estimate"])
+        self.maps = state["maps"] and ChannelMaps.from_stored(state["maps"])
+        self.unaligned = state["unaligned"] and Estimate.from_state_dict(state["unaligned"])
         self.inputs = self.inputs if self.estimate is None else self.estimate.inputs
         self.validation_rows = state["validation_rows"] and Rows(
             **_ROWS.read(state["validation_rows"])

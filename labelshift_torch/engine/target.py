@@ -1,5 +1,6 @@
 """The unlabelled target, in whatever form it was given, as this rank's batches."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from ..core.inputs import as_tensor
 from ..tracing.internals import loader_over, unwrapped_loader
 from ..tracing.isolation import own_randomness
-from ..tracing.nested import is_label_name, tensors
+from ..tracing.nested import copied, is_label_name, tensors
 from .loaders import (
     batch_rows,
     batched,
@@ -24,20 +25,29 @@ from .loaders import (
     random_part,
     row_sampler,
     separate_loaders,
+    shuffled,
     unpadded_rows,
 )
 from .ranks import Ranks
+from .sampling import BatchSample
 
 BATCH_ROWS = 64  # for a target that does not come in batches
+KEPT_ROWS = 5000  # of an iterator, in case it has to be read again
 
 
-def check_target(target: Any) -> None:
+def check_target(target: Any, name: str = "target") -> None:
     readable = hasattr(target, "__iter__") or hasattr(target, "__getitem__")
     if target is not None and (isinstance(target, str) or not readable):
         raise ValueError(
-            "target must be a loader or other iterable of batches, a Dataset, or a tensor of "
+            f"{name} must be a loader or other iterable of batches, a Dataset, or a tensor of "
             f"rows; got {type(target).__name__}"
         )
+
+
+def checked_labelled_target(rows: Any) -> Any:
+    """They are few and are read in every pass, so an iterator's batches are kept."""
+    check_target(rows, "labelled_target")
+    return [copied(batch, clone=True) for batch in rows] if isinstance(rows, Iterator) else rows
 
 
 class Target:
@@ -49,8 +59,13 @@ class Target:
         max_rows: int | None = None,
         limit: int | float | None = None,
         like: Any = None,
+        labels: Any = None,
     ) -> None:
-        """`limit` is a number or share of each loader's batches; `like` is validation's loader."""
+        """`limit` is a number or share of each loader's batches; `like` is validation's loader.
+
+        `labels` has one for each row in order, with -1 where it is not known.
+        """
+        self.labels, self._kept = labels, BatchSample(KEPT_ROWS, seed)
         self._ranks, self._seed, self._max_rows, self._limit = ranks, seed, max_rows, limit
         with own_randomness(seed, torch.device("cpu")):
             self._loaders = [_as_loader(part, like) for part in separate_loaders(source)]
@@ -95,8 +110,34 @@ class Target:
                 self._groups[index] = batched(loader, units) if by_row else units
         return rows
 
+    def part(self, rows: int) -> "Target":
+        """About `rows` random rows in random order, as the data may be sorted. A collective."""
+        part = copy.copy(self)
+        part.labels, part._max_rows, part._groups = None, rows, list(self._groups)
+        if None not in self._groups:
+            part._sample()
+            part._groups = [
+                shuffled(loader, groups, self._seed)
+                for loader, groups in zip(self._loaders, part._groups, strict=True)
+            ]
+            return part
+        sample = BatchSample(rows / self._ranks.count, self._seed)
+        with own_randomness(self._seed, torch.device("cpu")):
+            for batch in self._kept.batches() if self.is_one_shot else self.batches():
+                sample.add(batch)
+        return Target(sample.batches(), Ranks(together=False), self._seed)
+
+    def again(self, rows: int) -> "Target | None":
+        """For a second pass: about `rows` random ones where that is cheap, and its labels too."""
+        if self.labels is not None:
+            return None if self.is_one_shot else self
+        return self.part(rows) if self.is_one_shot or None not in self._groups else self
+
     def batches(self) -> Iterator[Any]:
         """A collective. Of a stream, `max_rows` takes the first batches."""
+        return self._kept.passing(self._batches()) if self.is_one_shot else self._batches()
+
+    def _batches(self) -> Iterator[Any]:
         shares = [
             own_share(*pair, self._ranks) for pair in zip(self._loaders, self._groups, strict=True)
         ]

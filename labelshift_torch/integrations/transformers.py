@@ -27,6 +27,10 @@ from ..tracing.wrapping import wrapped
 STATE_FILE = "label_shift.pt"
 
 
+def _loader(trainer: Any, rows: Any) -> Any:
+    return rows if isinstance(rows, DataLoader) else trainer.get_test_dataloader(rows)
+
+
 class TransformersHost(Host):
     step_name = "compute_loss"
 
@@ -56,9 +60,9 @@ class TransformersCallback(Adapter, TrainerCallback):
         target: An unlabelled data set, prepared like `eval_dataset`, or a loader. It may be left
             out with `reweight=False`: each `predict` is then corrected for its own rows' mix.
         source: The key of the source rows, if `eval_dataset` is a dict. By default the first.
-        method, reweight, correct, shrink, check, every, max_target_rows, train_prior, logits_fn,
-            labels_fn, mask_fn, class_names, seed: As for `LabelShiftCallback`. The class names
-            default to the model's `id2label`.
+        method, reweight, correct, shrink, check, every, max_target_rows, train_prior,
+            labelled_target, logits_fn, labels_fn, mask_fn, class_names, seed: As for
+            `LabelShiftCallback`. The class names default to the model's `id2label`.
 
     Raises:
         ValueError: For a bad argument, a sharded model, or no `eval_dataset`.
@@ -84,6 +88,7 @@ class TransformersCallback(Adapter, TrainerCallback):
         max_target_rows: int | None = None,
         source: str | None = None,
         train_prior: Any = None,
+        labelled_target: Any = None,
         logits_fn: Callable[[Any, Any], Any] | None = None,
         labels_fn: Callable[[Any], Any] | None = None,
         mask_fn: Callable[[Any], Any] | None = None,
@@ -97,16 +102,14 @@ class TransformersCallback(Adapter, TrainerCallback):
             )
         if target is None and reweight:
             raise ValueError("Pass target=your_unlabelled_dataset, or reweight=False.")
-        names = getattr(getattr(trainer.model, "config", None), "id2label", None) or {}
-        if class_names is None and len(names) > 1 and names.get(0) != "LABEL_0":
-            class_names = [names[index] for index in sorted(names)]
         engine = Reweighter(
             method,
             reweight,
             shrink=shrink,
             check=check,
             train_prior=train_prior,
-            class_names=class_names,
+            labelled_target=None if labelled_target is None else _loader(trainer, labelled_target),
+            class_names=Host(trainer.model).class_names if class_names is None else class_names,
             seed=seed,
         )
         hints = Hints(logits_fn, labels_fn, mask_fn)
@@ -153,9 +156,7 @@ class TransformersCallback(Adapter, TrainerCallback):
         )
 
     def _as_target(self, rows: Any, limit: int | float | None) -> Any:
-        if not isinstance(rows, DataLoader):
-            rows = self._trainer.get_test_dataloader(rows)
-        return super()._as_target(rows, limit)
+        return super()._as_target(_loader(self._trainer, rows), limit)
 
     def _train(
         self,

@@ -235,6 +235,15 @@ class Collector:
         self._flush("target")
         return self._samples["labelled"].rows() if "labelled" in self._samples else None
 
+    def drop_target(self) -> None:
+        self._flush("target")
+        self._own_sums()
+        for total in (self._counts[1], self._num_target, *(s.target for s in self.sums.values())):
+            total.zero_()
+        self._audits["target"] = Audit(self.plan.inputs, self.working_device)
+        self._moments.pop("target", None)
+        self._samples = {side: kept for side, kept in self._samples.items() if side == "source"}
+
     def merge(self, other: "Collector") -> None:
         self.load(other.state())
 

@@ -328,6 +328,11 @@ class Estimate(Deciding):
         findings.changed_model, findings.outlook = evidence, None
         return replace(self, findings=findings, groups=Groups())
 
+    @plain_torch()
+    def after_alignment(self, unaligned: "Estimate") -> "Estimate":
+        """This estimate, given that its target passed through maps fitted since `unaligned`."""
+        return replace(self, findings=self.findings.after_alignment(unaligned.findings))
+
     def report(self, level: float = 0.9) -> str:
         """What changed and what to do, tables with `level` intervals, and how far to trust them."""
         return render(Summary.of(self, level))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..alignment.explanation import Explanation, Verdict, verdict_of
-from ..alignment.fallback import explain_rejected
+from ..alignment.fallback import explain_aligned, explain_rejected
 from ..alignment.map import Alignment, alignment_from_state, alignment_state
 from ..alignment.scoring import Affine, Scorer
 from ..alignment.target_labels import explain_with_labels, labels_to_halve
@@ -62,8 +62,10 @@ class Findings:
     outlook: Outlook | None = None
     changed_model: Evidence | None = None  # its rows, if the estimate was recalibrated for one
 
-    def __init__(self, evidence: Evidence, fit: Fit, check: bool = True) -> None:
-        self.evidence, self._fit, self._check = evidence, fit, check
+    def __init__(
+        self, evidence: Evidence, fit: Fit, check: bool = True, unaligned: "Findings | None" = None
+    ) -> None:
+        self.evidence, self._fit, self._check, self._unaligned = evidence, fit, check, unaligned
         self.counts = evidence.counts  # validation rows of every class
         self.design_effects = evidence.design_effects
         self.num_labelled = (
@@ -72,6 +74,13 @@ class Findings:
         # Only a method that shrinks its own answer, as `auto` does, also revises it.
         revised = fit.posterior and self._explanation
         self.prior = revised.estimate if revised else fit.prior
+
+    def after_alignment(self, unaligned: "Findings") -> "Findings":
+        """For a target aligned inside the network. Its tests are of the rows as they came."""
+        aligned = Findings(self.evidence, self._fit, True, unaligned)
+        _ = aligned._explanation  # which judges what the alignment has left
+        vars(aligned).update({name: getattr(unaligned, name) for name in TESTS})
+        return aligned
 
     @cached_property
     @plain_torch()
@@ -126,11 +135,15 @@ class Findings:
         test = self.label_shift_test if self._check and len(evidence.known) > 1 else None
         rejected, labelled = test if test and test.rejects else None, evidence.labelled
         labelled = labelled and labelled[evidence.counts[labelled.labels] > 0]
-        if not rejected and not (labelled and len(evidence.known) > 1):
+        if not rejected and not self._unaligned and not (labelled and len(evidence.known) > 1):
             return None
         scorer, found = Scorer(self._as_trained, self.calibration), self._plain_explanation
+        undone = 0.0
+        if (before := self._unaligned) and before.label_shift_test:
+            found = explain_aligned(found, before.posterior)
+            undone = before.label_shift_test.distance
         if rejected:
-            found = explain_rejected(scorer, *_both_sides(evidence), found, rejected)
+            found = explain_rejected(scorer, *_both_sides(evidence), found, rejected, undone)
         return explain_with_labels(scorer, labelled, evidence.target, found) if labelled else found
 
     @cached_property

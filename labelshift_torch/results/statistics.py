@@ -114,7 +114,8 @@ class ShiftStatistics:
     ) -> None:
         """Add target rows. Arguments and errors are as for `update_source`.
 
-        `auto` and `mlls` can use `labels` for a randomly chosen few, with -1 for all others.
+        `labels` are for a randomly chosen few, with -1 for all others. `auto` and `mlls` use
+        them; with `keep_rows`, so do the intervals and corrections of the methods that need sums.
         """
         self.update("target", scores, labels, mask)
 
@@ -130,7 +131,8 @@ class ShiftStatistics:
         name, label_name = self.names[side], self.label_names[side]
         if labels is None and side == "source":
             raise ValueError(f"{label_name} must be class indices or names; got None")
-        if labels is not None and side == "target" and self.estimator.needs != "scores":
+        takes_labels = self.estimator.needs == "scores" or self.plan.rows == "sample"
+        if labels is not None and side == "target" and not takes_labels:
             raise ValueError(
                 f"method {self.estimator.name!r} cannot use target labels; use 'auto' or 'mlls'"
             )
@@ -173,6 +175,11 @@ class ShiftStatistics:
         if other._collector is not None:
             self._collector_on(other._collector.device).merge(other._collector)
         return self
+
+    def reset_target(self) -> None:
+        """Drop the target rows and keep the source's, to go on to another target."""
+        if self._collector is not None:
+            self._collector.drop_target()
 
     def _count(self, side: str) -> int:
         return 0 if self._collector is None else self._collector.rows(side)

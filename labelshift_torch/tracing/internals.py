@@ -92,6 +92,18 @@ def unwrapped_loader(loader: Any) -> Any:
     return loader
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    """`module` without torch.compile's wrappers, whose cached graphs would miss a new hook.
+
+    Those of its submodules are taken off in place.
+    """
+    module = getattr(module, "_orig_mod", module)
+    for name, child in module.named_children():
+        if (plain := uncompiled(child)) is not child:
+            setattr(module, name, plain)
+    return module
+
+
 def undistributed(sampler: Any) -> Any:
     """The user's sampler, where Lightning has wrapped it to split it between ranks."""
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)

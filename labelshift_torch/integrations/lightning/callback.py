@@ -52,6 +52,8 @@ class LabelShiftCallback(Adapter, Callback):
         max_target_rows: Read only a random sample of the target, or the start of a stream.
         source_loader: Which of several validation loaders holds held-out source rows.
         train_prior: The training mix [K], if it should not be read from the training loader.
+        labelled_target: A few random target rows with labels, shaped like validation's. They make
+            the weights and corrections hold under any shift.
         logits_fn: `(module, batch)` to logits, where they cannot be found.
         labels_fn: `batch` to class indices, where they cannot be found.
         mask_fn: `batch` to a mask that is True for the rows, tokens or pixels that count.
@@ -88,6 +90,7 @@ class LabelShiftCallback(Adapter, Callback):
         max_target_rows: int | None = None,
         source_loader: int = 0,
         train_prior: Any = None,
+        labelled_target: Any = None,
         logits_fn: Callable[[Any, Any], Any] | None = None,
         labels_fn: Callable[[Any], Any] | None = None,
         mask_fn: Callable[[Any], Any] | None = None,
@@ -101,6 +104,7 @@ class LabelShiftCallback(Adapter, Callback):
             shrink=shrink,
             check=check,
             train_prior=train_prior,
+            labelled_target=labelled_target,
             class_names=class_names,
             seed=seed,
         )
