@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
@@ -377,7 +377,7 @@ class Estimate(Deciding):
         state["source_prior"] = state["source_prior"].to(result_dtype(device)).to(device)
         classes, findings = CLASSES.read(state["classes"]), Findings.from_state(state["findings"])
         keys, states = [key for key, _ in state["groups"]], [part for _, part in state["groups"]]
-        groups = Groups(keys, lambda place: cls.from_state_dict(states[place], device))
+        groups = Groups(keys, partial(_loaded_at, states, device))  # so that it can be pickled
         return cls(
             **ESTIMATE.read(state), classes=Classes(**classes), findings=findings, groups=groups
         )
@@ -390,3 +390,7 @@ class Estimate(Deciding):
     def load(cls, path: PathLike, device: torch.device | str = "cpu") -> "Estimate":
         """Read what `save` wrote. A damaged or foreign file raises ValueError; no code can run."""
         return cls.from_state_dict(ESTIMATE_FORMAT.load(path), device)
+
+
+def _loaded_at(states: list[State], device: torch.device, place: int) -> Estimate:
+    return Estimate.from_state_dict(states[place], device)
