@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.rows import DENSE_CLASSES, Rows
 from ..diagnostics.samples import at_most, random_order
 from ..diagnostics.shift_tests import LEVEL, ShiftTest
-from ..estimators.base import Posterior
+from ..estimators.base import Evidence, Posterior
 from .explanation import Explanation
 from .joint_fit import JointFit, fit_jointly
 from .scoring import Affine, Moments, Scorer
@@ -19,6 +19,7 @@ from .scoring import Affine, Moments, Scorer
 # the sites and the changed images of scripts/benchmark_real_shifts.py.
 TOLERATED = 0.07  # the squared misfit, over the squared distance explained, that halves the trust
 FARTHEST = 2.0  # explaining more than this distance excuses little further misfit
+DECADES_PER_ERROR = 10.0  # from the false alarms in scripts/benchmark_accuracy.py
 FIT_ROWS, FIT_VALUES, CLASS_ROWS = 20_000, 2**19, 20  # the joint fit's rows of each side
 KEPT_VARIANCE = 0.25  # with which intervals held on the changed images
 
@@ -61,8 +62,8 @@ def explain_rejected(
     between = trust * (fitted.rows_mix - resort) ** 2 + (seen.mean - resort) ** 2
     variance = fitted.variance + (1 - trust) * between
 
-    # A rejection by a hair is often a false alarm, so the answer leaves label shift's gradually.
-    doubt = min(1.0, math.log10(LEVEL / max(test.p_value, 1e-300))) ** 2
+    doubt = _belief_in_rejection(test, unaligned.rows_mix, scorer.evidence)
+    kept = 1 - doubt * (1 - trust)
     return Explanation(
         rejected.estimate.lerp(estimate, doubt),
         Posterior(
@@ -71,9 +72,20 @@ def explain_rejected(
             unaligned.variance.lerp(variance, doubt).maximum(unaligned.variance),
         ),
         identity.toward(fit.aligning, trust * doubt),
-        "input_shift" if trust >= 0.5 else "unexplained",
-        1 - doubt * (1 - trust),
+        "input_shift" if kept >= 0.5 else "unexplained",
+        kept,
     )
+
+
+def _belief_in_rejection(test: ShiftTest, mix: Tensor, evidence: Evidence) -> float:
+    """A rejection by a hair is often a false alarm, so the answer leaves label shift's gradually.
+
+    It takes a p-value ten times under the level, and far more where a class with a few validation
+    rows fills the target, since the check's normal approximation then has too light a tail.
+    """
+    error = float((mix**2 / evidence.effective_counts[evidence.known]).sum().sqrt())
+    decades = math.log10(LEVEL / max(test.p_value, 1e-300))
+    return min(1.0, decades / (1 + DECADES_PER_ERROR * error)) ** 2
 
 
 def trust_in(squared_misfit: Distance, squared_explained: Distance) -> Distance:

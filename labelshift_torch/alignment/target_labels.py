@@ -42,9 +42,14 @@ def explain_with_labels(
     chance = evidence.design_effects[1] / evidence.num_target
     guess = unlabelled.estimate
     doubt = (unlabelled.posterior.variance - chance * guess * (1 - guess)).clamp(min=0)
+    # With a row or two a class the stated variance dwarfs the share. Errors that large are left to
+    # the heavy tail, or every class that one label names would leap.
+    doubt = doubt.minimum((guess + evidence.known_prior) ** 2)
     mix, variance, right = _combined(guess, doubt, measured, noise)
     # No class is ruled out because a few labels lack it.
-    usable = mix.maximum(unlabelled.posterior.rows_mix / (len(labelled) + 1))
+    population = unlabelled.posterior.population
+    usable = _combined(population, doubt, measured, noise)[0]
+    usable = usable.maximum(population / (1 + len(labelled) * population))
     usable = usable / usable.sum()
     return Explanation(
         mix,

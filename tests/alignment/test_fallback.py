@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import labelshift_torch as ls
-from labelshift_torch.alignment.fallback import _evenly
+from labelshift_torch.alignment.fallback import _evenly, explain_rejected
+from labelshift_torch.alignment.scoring import Scorer
 from labelshift_torch.cli import main
 from labelshift_torch.core.rows import Rows
+from labelshift_torch.diagnostics.shift_tests import ShiftTest
 from labelshift_torch.plots import new_figure
 
 from .world import SKEWED, accuracy, changed, mix_error, rows, with_new_class
@@ -85,3 +87,13 @@ def test_a_small_misfit_leaves_most_of_a_large_shift():
     found = ls.estimate(*rows(4000), with_new_class(clean, 0.04))
     assert found.label_shift_test.rejects
     assert mix_error(found.safe_weights * found.source_prior, labels) < 0.1
+
+
+def test_a_narrow_rejection_that_rests_on_six_validation_rows_changes_little():
+    val = rows(200, (0.94, 0.03, 0.03))
+    clean, labels = rows(2000, (0.1, 0.0, 0.9), 1)
+    findings = ls.estimate(*val, clean).findings
+    evidence, alarm = findings.evidence, ShiftTest(1e-3, 4.0, 1.5, 200, 2000)
+    scorer, plain = Scorer(evidence, findings.calibration), findings._plain_explanation
+    found = explain_rejected(scorer, evidence.source, evidence.target, plain, alarm)
+    assert found.trust > 0.9 and mix_error(found.estimate, labels) < 0.04

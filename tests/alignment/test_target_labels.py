@@ -86,3 +86,12 @@ def test_the_recalibration_is_scipys_optimum():
         return float(fit + (scale / SCALE_ERROR) ** 2 / 2 + bias @ bias)
 
     assert loss(_fitted(logits, labels, 1.0, 1.0)[0].numpy()) < minimize(loss, [0.0] * 6).fun + 0.01
+
+
+def test_far_fewer_labels_than_classes_add_no_noise():
+    even = (1 / 400,) * 400
+    val, (logits, labels) = rows(600, even, 0, 3.0), rows(1000, even, 1, 3.0)
+    without, helped = (
+        ls.estimate(*val, logits, target_labels=given) for given in (None, first(labels, 20))
+    )
+    assert (helped.safe_weights / without.safe_weights).log().abs().max() < 0.7
