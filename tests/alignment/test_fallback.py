@@ -89,8 +89,8 @@ def test_a_small_misfit_leaves_most_of_a_large_shift():
     assert mix_error(found.safe_weights * found.source_prior, labels) < 0.1
 
 
-def test_a_narrow_rejection_that_rests_on_six_validation_rows_changes_little():
-    val = rows(200, (0.94, 0.03, 0.03))
+def test_a_narrow_rejection_that_rests_on_few_validation_rows_changes_little():
+    val = rows(200, (0.9, 0.05, 0.05))
     clean, labels = rows(2000, (0.1, 0.0, 0.9), 1)
     findings = ls.estimate(*val, clean).findings
     evidence, alarm = findings.evidence, ShiftTest(1e-3, 4.0, 1.5, 200, 2000)
