@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import __version__
-from . import estimate_command
+from . import apply_command, estimate_command
 from .options import PLOT_ENDINGS, check_output, seed
 
 EXTRAS = {
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         package = (error.name or "").partition(".")[0]
         if package not in EXTRAS:
             raise
-        extra = EXTRAS[package] if options.command is estimate_command.run else "experiments"
+        extra = "experiments" if options.command in (_demo, _run) else EXTRAS[package]
         return _fail(f'{package} is missing: pip install "labelshift-torch[{extra}]"')
     except (ValueError, OSError) as error:
         if options.traceback:
@@ -101,5 +101,8 @@ def _parser() -> argparse.ArgumentParser:
 
     estimate_command.add_options(
         commands.add_parser("estimate", help="estimate the class mix from saved outputs")
+    )
+    apply_command.add_options(
+        commands.add_parser("apply", help="correct new rows by a saved estimate")
     )
     return parser

@@ -5,15 +5,16 @@ import json
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from .options import PLOT_ENDINGS, check_output, encoding, seed, share
+from . import deciding
+from .deciding import SEVERAL
+from .options import PLOT_ENDINGS, check_output, seed, share
 
 if TYPE_CHECKING:
+    from ..files.decider import Decider
     from ..files.pair import FilePair
     from ..results.estimate import Estimate
-
-CORRECTED_ENDINGS = (".csv", ".parquet", ".npz")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -22,24 +23,28 @@ def run(options: argparse.Namespace) -> None:
     _check_outputs(options)
     reading = ReadOptions(**{key: getattr(options, key) for key in ReadOptions.__annotations__})
     with open_pair(options.validation, options.target, reading) as pair, pair.located_errors():
-        found = _estimate(pair, options)
-        _write_outputs(pair, found, options)
+        costs = deciding.checked_costs(pair.target, options)
+        train_prior = _train_prior(options.train_prior, pair) if options.train_prior else None
+        found = pair.estimate(options.method, options.seed, train_prior)
+        text = _printed(pair, deciding.decide(found, pair.target, costs, options), options.json)
+    if options.plot:
+        _plot(found, options.plot)
+    if options.report:
+        found.to_html(options.report)
+    if options.save:
+        found.save(options.save)
+    print(text)
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
-    inputs = (options.validation, options.target)
-    check_output(options.corrected, "--corrected", CORRECTED_ENDINGS, inputs)
-    check_output(options.plot, "--plot", PLOT_ENDINGS)
+    inputs = [options.validation, options.target, options.costs]
+    inputs += [Path(options.label)] if options.label else []  # it may be an .npy file
+    deciding.check_decisions(options, inputs)
+    check_output(options.plot, "--plot", PLOT_ENDINGS, inputs)
+    check_output(options.report, "--report", (".html", ".htm"), inputs)
+    check_output(options.save, "--save", (".pt",), inputs)
     if options.plot:
         import_module("matplotlib.figure")
-    if options.corrected and options.corrected.suffix.lower() != ".npz":
-        import_module("pyarrow")
-
-
-def _estimate(pair: "FilePair", options: argparse.Namespace) -> "Estimate":
-    train_prior = _train_prior(options.train_prior, pair) if options.train_prior else None
-    statistics = pair.statistics(options.method, options.seed)
-    return statistics.estimate(train_prior=train_prior, class_names=pair.classes)
 
 
 def _train_prior(shares: Sequence[tuple[str | None, float]], pair: "FilePair") -> list[float]:
@@ -50,59 +55,55 @@ def _train_prior(shares: Sequence[tuple[str | None, float]], pair: "FilePair") -
     if 0 < len(names) < len(shares):
         raise ValueError("--train-prior must name the class of every share, or of none")
     if names:
-        values = [values[place] for place in pair.class_order(names, "--train-prior")]
+        values = [values[place] for place in pair.target.reading.order_of(names, "--train-prior")]
     as_prior(values, "--train-prior", len(pair.classes))
     return values
 
 
-def _write_outputs(pair: "FilePair", found: "Estimate", options: argparse.Namespace) -> None:
-    from ..files.corrected import write_corrected
+def _printed(pair: "FilePair", decider: "Decider", as_json: bool) -> str:
     from ..files.json_output import json_object
 
-    text = json.dumps(json_object(pair, found), allow_nan=False) if options.json else found.report()
-    if options.corrected:
-        write_corrected(options.corrected, pair, found)
-    if options.plot:
-        from ..plots import new_figure, plot_mix, save_figure
+    found = decider.found
+    grouped = sum(group.num_target for group in found.groups.values())
+    pooled = found.num_target - grouped if found.groups else 0
+    if as_json:
+        whole = json_object(pair, found) | {"num_pooled": pooled} | decider.summary()
+        return json.dumps(whole, allow_nan=False)
+    return "\n\n".join([found.report(), *deciding.in_words(decider, pair.target, pooled)])
 
-        figure = new_figure()
-        plot_mix(found, ax=figure.subplots())
-        save_figure(figure, options.plot)
-    print(text)
+
+def _plot(found: "Estimate", path: Path) -> None:
+    from ..plots import new_figure, plot_groups, plot_mix, save_figure
+
+    rows = 2 if found.groups else 1
+    figure = new_figure(height=4.0 * rows)
+    plot_mix(found, ax=figure.add_subplot(rows, 1, 1))
+    if found.groups:
+        plot_groups(found, ax=figure.add_subplot(rows, 1, 2))
+    save_figure(figure, path)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(command=run)
-    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-
-    add = parser.add_argument_group(
-        "files",
-        "CSV or JSON Lines (perhaps compressed), Parquet, a folder of parts, .xlsx, .npz, .npy, "
-        "or - for standard input",
-    ).add_argument
-    add(
+    files = parser.add_argument_group("files", deciding.FORMATS)
+    columns = parser.add_argument_group("columns", "needed only where the files leave doubt")
+    files.add_argument(
         "--validation",
         type=Path,
         required=True,
         metavar="FILE",
         help="scores and labels of held-out source rows",
     )
-    add("--target", type=Path, required=True, metavar="FILE", help="scores of the target rows")
-    add(
+    deciding.add_target_options(files, columns)
+    files.add_argument(
         "--inputs",
         choices=("logits", "probabilities"),
         default="logits",
         help="what the scores are (default: logits, which includes log-probabilities)",
     )
-    add("--encoding", type=encoding, default="utf-8", help="of text files (default: utf-8)")
-
-    add = parser.add_argument_group(
-        "columns", "needed only where the files leave doubt"
-    ).add_argument
+    add = columns.add_argument
     add("--label", metavar="COLUMN", help="the validation rows' true class (default: label)")
-    add("--scores", **several, metavar="COLUMN", help="the score columns; * matches anything")
-    add("--classes", **several, metavar="NAME", help="each score's class, in order")
-    add("--id", **several, dest="ids", metavar="COLUMN", help="columns that are no class")
+    add("--classes", **SEVERAL, metavar="NAME", help="each score's class, in order")
 
     add = parser.add_argument_group("estimate").add_argument
     add(
@@ -112,7 +113,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--train-prior",
-        **several,
+        **SEVERAL,
         type=share,
         metavar="[CLASS=]SHARE",
         help="the training mix, as shares or counts (default: the validation mix)",
@@ -124,6 +125,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--seed", type=seed, default=0, help="default: 0")
 
+    deciding.add_decision_options(parser)
+
     add = parser.add_argument_group("outputs").add_argument
     add("--json", action="store_true", help="print a JSON object in place of the report")
     add(
@@ -132,4 +135,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write corrected predictions: .csv, .parquet or .npz",
     )
-    add("--plot", type=Path, metavar="FILE", help="draw the two mixes: .png, .svg or .pdf")
+    add("--plot", type=Path, metavar="FILE", help="draw the mixes: .png, .svg or .pdf")
+    add("--report", type=Path, metavar="FILE", help="write the report as one page: .html")
+    add("--save", type=Path, metavar="FILE", help="keep the estimate for labelshift apply: .pt")

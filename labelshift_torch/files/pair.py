@@ -7,10 +7,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..core.audit import BadRowError
+from ..results.estimate import Estimate
+from ..results.grouping import estimate_groups
 from ..results.statistics import ShiftStatistics
 from .columns.choice import choose_reading
 from .columns.preview import Sample, labelled_sample, unlabelled_sample
-from .columns.target_columns import matching_reading
+from .columns.target_columns import Origin, matching_reading
 from .columns.vocabulary import LABEL_NAMES, TRUTH_NAMES
 from .formats import STANDARD_INPUT, open_table
 from .formats.numpy_files import ArrayTable, StoredArray
@@ -18,13 +20,7 @@ from .outputs import SavedOutputs
 from .spelling import listed
 from .table import Table
 
-ROW_FAULTS = {
-    "not_finite": "this row holds NaN or infinity. Drop it, or mend what produced it",
-    "not_probabilities": "this row is negative or does not sum to 1, but --inputs is probabilities."
-    " Pass --inputs logits for logits or log-probabilities, and save probabilities with more "
-    "decimals. Multi-label scores need an estimate for each label, with --scores and --label",
-    "not_logits": "the scores are probabilities, not logits. Pass --inputs probabilities",
-}
+MOST_GROUPS = 5000  # more are ids or times, and would take minutes
 
 
 @dataclass(frozen=True)
@@ -38,6 +34,7 @@ class ReadOptions:
     classes: Sequence[str] = ()
     ids: Sequence[str] = ()
     encoding: str = "utf-8"
+    by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,26 +47,34 @@ class FilePair:
     def classes(self) -> list[str]:
         return self.target.reading.classes
 
-    def class_order(self, names: Sequence[str], option: str) -> list[int]:
-        """Where each class stands in `names`, which must name every class once."""
-        places = self.target.reading.places(names).tolist()
-        unknown = [name for name, place in zip(names, places, strict=True) if place < 0]
-        if unknown or sorted(places) != list(range(len(self.classes))):
-            raise ValueError(
-                f"{option} must name each of {listed(self.classes)} once; "
-                f"got {listed(unknown or names)}"
-            )
-        return sorted(range(len(places)), key=places.__getitem__)
-
     def statistics(self, method: str, seed: int) -> ShiftStatistics:
         """One pass over both files. Ask for estimates within `located_errors`."""
         statistics = ShiftStatistics(len(self.classes), method, self.inputs, True, seed)
         statistics.names.update(source="validation", target="target")
         for chunk in self.validation.chunks():
             statistics.update_source(chunk.scores, chunk.labels)
+        keys: set[str | None] = set()
         for chunk in self.target.chunks():
             statistics.update_target(chunk.scores, labels=chunk.labels)
+            keys.update(() if chunk.groups is None else chunk.groups)
+            if len(keys) > MOST_GROUPS:
+                raise self.target.table.fault(
+                    f"{self.target.by!r} holds over {MOST_GROUPS:,} groups. Name a coarser column "
+                    "with --by, such as the month in place of the time"
+                )
+        if keys == {None}:
+            raise self.target.table.fault(f"{self.target.by!r}, named by --by, is empty")
         return statistics
+
+    def estimate(self, method: str, seed: int, train_prior: Sequence[float] | None) -> Estimate:
+        """With the groups' own, and the score columns' names, by which new rows are read."""
+        statistics = self.statistics(method, seed)
+        found = statistics.estimate(train_prior=train_prior, class_names=self.classes)
+        if len(columns := self.target.reading.group.columns) > 1:
+            found = replace(found, classes=replace(found.classes, columns=columns))
+        if self.target.by is None:
+            return found
+        return estimate_groups(found, ((c.scores, c.groups) for c in self.target.chunks()))
 
     @contextmanager
     def located_errors(self) -> Iterator[None]:
@@ -78,7 +83,7 @@ class FilePair:
             yield
         except BadRowError as error:
             file = self.validation if error.argument == "validation" else self.target
-            raise file.fault(ROW_FAULTS.get(error.kind, str(error)), error.row) from error
+            raise file.bad_row(error, error.row) from error
 
 
 @contextmanager
@@ -100,25 +105,43 @@ def _pair_of(validation: Table, target: Table, options: ReadOptions) -> FilePair
     for name in options.ids:
         if target.find(name) is None:
             validation.require(name, "--id")
-    named = [_named_scores(table, options.scores) for table in (validation, target)]
+    by = group_column(target, options.by)
+    named = [named_scores(table, options.scores, by) for table in (validation, target)]
     if options.scores and not any(named):
         validation.require(options.scores[0], "--scores")
-    skipped = [*options.ids, label, target_label or label, *LABEL_NAMES]
-    names = [
-        scores or _without(table, skipped)
-        for table, scores in zip((validation, target), named, strict=True)
-    ]
-    sample = _all_numeric(labelled_sample(validation, names[0], label), validation, named[0])
-    target_sample = _all_numeric(unlabelled_sample(target, names[1]), target, named[1])
+    skipped = [*options.ids, label, target_label or label, by or label, *LABEL_NAMES]
+    sample = sample_of(validation, named[0], skipped, label)
+    target_sample = sample_of(target, named[1], skipped)
     source = choose_reading(validation, sample, options.inputs, bool(named[0]), options.classes)
+    origin = Origin(validation.file, validation.header, validation.entries)
     matched = matching_reading(
-        target, target_sample, options.inputs, bool(named[1]), source, validation
+        target, target_sample, options.inputs, bool(named[1]), source, origin
     )
     return FilePair(
         SavedOutputs(validation, replace(source, classes=matched.classes), label),
-        SavedOutputs(target, matched, target_label or None, partly_labelled=True),
+        SavedOutputs(target, matched, target_label or None, partly_labelled=True, by=by),
         options.inputs,
     )
+
+
+def group_column(table: Table, name: str | None) -> str | None:
+    return None if name is None else table.require(name, "--by")
+
+
+def sample_of(
+    table: Table, named: Sequence[str], skipped: Sequence[str], label: str | None = None
+) -> Sample:
+    """Of the `named` score columns, or else of all that are not `skipped`."""
+    left_out = {table.find(name) for name in skipped}
+    names = named or [name for name in table.header if name not in left_out]
+    sample = (
+        unlabelled_sample(table, names) if label is None else labelled_sample(table, names, label)
+    )
+    if others := [name for name in named if name not in sample.columns]:
+        raise table.fault(f"--scores names {listed(others)}, which holds no numbers")
+    if len(named) > 1 and any(values.ndim > 1 for values in sample.columns.values()):
+        raise table.fault("--scores must name one column for each class, or one column of lists")
+    return sample
 
 
 def _label_column(table: Table, name: str | None, option: str) -> str:
@@ -143,9 +166,9 @@ def _label_column(table: Table, name: str | None, option: str) -> str:
     return found[0]
 
 
-def _named_scores(table: Table, patterns: Sequence[str]) -> list[str]:
+def named_scores(table: Table, patterns: Sequence[str], by: str | None) -> list[str]:
     """The columns that --scores names. A file that has none of them is matched to the other."""
-    header, exact = table.header, set(table.header)
+    header, exact = [name for name in table.header if name != by], set(table.header)
     matches = [[p] if p in exact else [n for n in header if fnmatchcase(n, p)] for p in patterns]
     if not any(matches) and not any(map(table.find, patterns)):
         return []
@@ -154,19 +177,8 @@ def _named_scores(table: Table, patterns: Sequence[str]) -> list[str]:
         for pattern, names in zip(patterns, matches, strict=True)
         for name in names or [table.require(pattern, "--scores")]
     ]
+    if by in columns:
+        raise ValueError(f"{by!r} is named by both --scores and --by")
     if len(set(columns)) < len(columns):
         raise ValueError(f"--scores names {max(columns, key=columns.count)!r} twice")
     return columns
-
-
-def _without(table: Table, names: Sequence[str]) -> list[str]:
-    skipped = {table.find(name) for name in names}
-    return [name for name in table.header if name not in skipped]
-
-
-def _all_numeric(sample: Sample, table: Table, named: Sequence[str]) -> Sample:
-    if others := [name for name in named if name not in sample.columns]:
-        raise table.fault(f"--scores names {listed(others)}, which holds no numbers")
-    if len(named) > 1 and any(values.ndim > 1 for values in sample.columns.values()):
-        raise table.fault("--scores must name one column for each class, or one column of lists")
-    return sample

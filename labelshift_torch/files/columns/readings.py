@@ -45,6 +45,17 @@ class Reading:
                 self._places[label] = -1 if place is None else place
         return np.array([self._places[label] for label in labels], np.int64)
 
+    def order_of(self, names: Sequence[str], what: str) -> list[int]:
+        """Where each class stands in `names`, which must name every class once."""
+        places = self.places(names).tolist()
+        unknown = [name for name, place in zip(names, places, strict=True) if place < 0]
+        if unknown or sorted(places) != list(range(len(self.classes))):
+            raise ValueError(
+                f"{what} must name each of {listed(self.classes)} once; "
+                f"got {listed(unknown or names)}"
+            )
+        return sorted(range(len(places)), key=places.__getitem__)
+
     @cached_property
     def _places(self) -> dict[str, int]:
         return {}

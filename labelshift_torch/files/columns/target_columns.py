@@ -1,6 +1,7 @@
 """Find the validation file's classes among the target's columns."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,16 @@ from .readings import Basis, Reading
 from .vocabulary import names_no_class, score_likeness
 
 
+class Origin(NamedTuple):
+    """The validation file or saved estimate that the classes come from."""
+
+    file: str
+    header: list[str]
+    entries: dict[str, list[str]]
+
+
 def matching_reading(
-    table: Table, sample: Sample, inputs: str, closed: bool, source: Reading, validation: Table
+    table: Table, sample: Sample, inputs: str, closed: bool, source: Reading, validation: Origin
 ) -> Reading:
     """The target's scores in the order of `source`. Only nameless scores go by position."""
     sample = (
@@ -41,7 +50,7 @@ def is_nameless(reading: Reading) -> bool:
 
 
 def _under_same_headings(
-    table: Table, sample: Sample, closed: bool, source: Reading, validation: Table
+    table: Table, sample: Sample, closed: bool, source: Reading, validation: Origin
 ) -> Reading | None:
     wanted = source.group
     plain = [name for name, values in sample.columns.items() if values.ndim == 1]
@@ -55,14 +64,15 @@ def _under_same_headings(
         raise table.fault(f"has no scores for {listed(missing)}, which {validation.file} has")
     headings = [plain[place] for place in places if place is not None]
     values = np.stack([sample.columns[name] for name in headings], 1)
-    named = [t.entries.get(h[0]) for t, h in ((table, headings), (validation, wanted.headings))]
+    named = [table.entries.get(headings[0]), validation.entries.get(wanted.headings[0])]
     if None not in named and named[0] != named[1]:
         raise table.fault(
             f"has one score a row, and other classes or another order than {validation.file}"
         )
     group = replace(wanted, headings=headings, values=values)
     others = sorted(set(plain) - set(headings))
-    unknown = [name for name in others if validation.find(name) is None]
+    shared = find_names(others, validation.header)
+    unknown = [name for name, place in zip(others, shared, strict=True) if place is None]
     if extra := [name for name in unknown if closed or _looks_like_class(name, sample, group)]:
         raise table.fault(
             f"has scores for {listed(extra)}, which {validation.file} lacks; "
@@ -86,7 +96,7 @@ def _looks_like_class(name: str, sample: Sample, group: ScoreGroup) -> bool:
 
 
 def _under_other_headings(
-    table: Table, sample: Sample, inputs: str, closed: bool, source: Reading, validation: Table
+    table: Table, sample: Sample, inputs: str, closed: bool, source: Reading, validation: Origin
 ) -> Reading:
     """The target is read as if its labels were the classes' names, or else their positions."""
     count = len(source.classes)
@@ -119,7 +129,7 @@ def _under_other_headings(
         raise table.fault(f"has {plain} scores a row, but {validation.file} has {count}")
     raise table.fault(
         f"has no scores for {listed(source.group.headings)}, which {validation.file} has; "
-        f"its columns are {listed(table.header)}"
+        f"its columns are {listed(table.header)}. Rename them, or choose with --scores"
     )
 
 

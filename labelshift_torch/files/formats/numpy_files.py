@@ -100,6 +100,8 @@ class ArrayTable(Table):
             column = column.astype(np.intp, copy=False)
             present = np.bincount(column) > 0
             return present.nonzero()[0].tolist(), (present.cumsum() - 1)[column]
+        if column.dtype == "datetime64[ns]":  # whose values Python would see as integers
+            column = column.astype("datetime64[us]")
         distinct, codes = np.unique(column, return_inverse=True)
         return distinct.tolist(), codes
 

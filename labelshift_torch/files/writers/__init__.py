@@ -9,6 +9,7 @@ import numpy as np
 class Predictions(NamedTuple):
     carried: dict[str, Any]  # NumPy or Arrow arrays
     probabilities: np.ndarray  # [n, K]
+    decided: dict[str, np.ndarray]  # [n], or a mask of classes [n, K]
 
 
 def free_names(wanted: Sequence[str], carried: Collection[str]) -> list[str]:

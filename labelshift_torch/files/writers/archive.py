@@ -17,11 +17,10 @@ def write_archive(path: Path, pieces: Iterator[Predictions], classes: list[str])
     """An archive's members are written one after another, so each waits in a file of its own."""
     with ExitStack() as stack:
         spools: dict[str, _Spool] = {}
-        for carried, probabilities in pieces:
-            *ours, listing = free_names(["probabilities", "predictions", "classes"], carried)
-            arrays = carried | dict(
-                zip(ours, (probabilities, probabilities.argmax(1)), strict=True)
-            )
+        for carried, probabilities, decided in pieces:
+            own = {"probabilities": probabilities, "predictions": probabilities.argmax(1)} | decided
+            *names, listing = free_names([*own, "classes"], carried)
+            arrays = carried | dict(zip(names, own.values(), strict=True))
             for name, array in arrays.items():
                 if name not in spools:
                     spools[name] = _Spool(stack.enter_context(tempfile.TemporaryFile()))

@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +28,18 @@ def write_table(
 ) -> None:
     names = pa.array(classes)
     with _in_one_schema(pieces, source) as (carried, tables, _), path.open("wb") as file:
-        *columns, predicted = free_names([*classes, "prediction"], carried.names)
-        header, writer = [*carried.names, predicted, *columns], None
+        first = next(tables)
+        ours = free_names([*classes, "prediction", *first.decided], carried.names)
+        header, writer = [*carried.names, *ours[len(classes) :], *ours[: len(classes)]], None
         if ending == ".csv":
             header = _cells(pa.array(header)).to_pylist()
             if not "".join(header).isascii():
                 file.write("\ufeff".encode())  # without this mark, Excel garbles the accents
-        for kept, probabilities in tables:
+        for kept, probabilities, decided in chain([first], tables):
             arrays = [
                 *kept.values(),
                 names.take(probabilities.argmax(1)),
+                *(pa.array(v) if v.ndim == 1 else _members(v, names) for v in decided.values()),
                 *map(pa.array, probabilities.T),
             ]
             if ending == ".csv":
@@ -52,6 +55,12 @@ def write_table(
             writer.close()
 
 
+def _members(sets: np.ndarray, names: pa.Array) -> pa.Array:
+    """A mask of classes [n, K] as lists of their names."""
+    offsets = np.concatenate([[0], sets.sum(1).cumsum()])
+    return pa.ListArray.from_arrays(offsets, names.take(sets.nonzero()[1]))
+
+
 def with_numpy_columns(pieces: Iterator[Predictions], source: Table) -> Iterator[Predictions]:
     """NumPy has no missing ints or text, so a column with gaps gains a mask, `NAME_missing`."""
     with _in_one_schema(pieces, source) as (carried, tables, shapes):
@@ -59,11 +68,11 @@ def with_numpy_columns(pieces: Iterator[Predictions], source: Table) -> Iterator
         masks = dict(
             zip(gappy, free_names([f"{n}_missing" for n in gappy], carried.names), strict=True)
         )
-        for kept, probabilities in tables:
+        for kept, probabilities, decided in tables:
             arrays = {name: _as_numpy(column, shapes[name]) for name, column in kept.items()}
             for name, mask in masks.items():
                 arrays[mask] = kept[name].is_null().to_numpy(zero_copy_only=False)
-            yield Predictions(arrays, probabilities)
+            yield Predictions(arrays, probabilities, decided)
 
 
 @contextmanager
@@ -78,7 +87,7 @@ def _in_one_schema(
     schema, count = pa.schema([]), 0
     lengths: dict[str, set[int | None]] = {}
     with tempfile.TemporaryFile() as spool:
-        for carried, probabilities in pieces:
+        for carried, probabilities, decided in pieces:
             table = pa.table({name: _as_arrow(column) for name, column in carried.items()})
             try:
                 schema = pa.unify_schemas([schema, table.schema], promote_options="permissive")
@@ -91,13 +100,14 @@ def _in_one_schema(
             with pa.ipc.new_stream(stream, table.schema) as writer:
                 writer.write_table(table)
             np.save(spool, np.frombuffer(stream.getvalue(), np.uint8))
-            np.save(spool, probabilities)
+            for array in (probabilities, *decided.values()):
+                np.save(spool, array)
             count += 1
         spool.seek(0)
-        yield schema, (_read_piece(spool, schema) for _ in range(count)), lengths
+        yield schema, (_read_piece(spool, schema, list(decided)) for _ in range(count)), lengths
 
 
-def _read_piece(spool: Any, schema: pa.Schema) -> Predictions:
+def _read_piece(spool: Any, schema: pa.Schema, decided: list[str]) -> Predictions:
     table = pa.ipc.open_stream(pa.py_buffer(np.load(spool))).read_all()
     probabilities, present = np.load(spool), set(table.column_names)
     columns = {
@@ -106,7 +116,7 @@ def _read_piece(spool: Any, schema: pa.Schema) -> Predictions:
         else pa.nulls(len(probabilities), field.type)
         for field in schema
     }
-    return Predictions(columns, probabilities)
+    return Predictions(columns, probabilities, {name: np.load(spool) for name in decided})
 
 
 def _lengths(column: pa.ChunkedArray) -> set[int | None]:
