@@ -40,7 +40,7 @@ class Alignment(nn.Module):
 
 
 def alignment_state(alignment: Alignment | None) -> State | None:
-    return alignment and dict(alignment.state_dict())
+    return None if alignment is None else dict(alignment.state_dict())
 
 
 def alignment_from_state(state: State | None) -> Alignment | None:

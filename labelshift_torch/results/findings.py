@@ -155,7 +155,7 @@ class Findings:
     @plain_torch()
     def alignment(self) -> Alignment | None:
         found = self._explanation
-        return found and Alignment.of_known(*found.aligning, self.counts > 0)
+        return Alignment.of_known(*found.aligning, self.counts > 0) if found else None
 
     @cached_property
     def trust(self) -> float:
