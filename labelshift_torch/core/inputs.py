@@ -38,6 +38,8 @@ def as_tensor(values: Array, name: str, device: torch.device | None = None) -> T
                 f"{name} must be a tensor, an array or a rectangular list of numbers. "
                 "Leave out columns of text, and leave no value missing."
             ) from error
+    elif type(values) is not Tensor and not torch.compiler.is_compiling():
+        values = values.as_subclass(Tensor)  # such as MONAI's, which change what operations do
     if values.is_complex():
         raise ValueError(f"{name} must hold real numbers; got {values.dtype}")
     if device is not None and values.dtype == torch.float64:

@@ -177,7 +177,8 @@ class Reader:
     def labels(self, batch: Any) -> Tensor:
         if self.hints.labels_fn is not None:
             return as_tensor(self.hints.labels_fn(batch), "labels_fn's result", self.host.device)
-        return fetch(batch, self.wiring.label_path or ())
+        found = fetch(batch, self.wiring.label_path or ())
+        return found.as_subclass(Tensor) if isinstance(found, Tensor) else found
 
     def rows(self, scores: Tensor, batch: Any, is_target: bool = False) -> ScoredRows:
         wiring, form = self.wiring, self.wiring.form

@@ -29,6 +29,7 @@ class TrainMix:
 
     def add(self, seen: Tensor, ignored: int | None) -> None:
         """`seen` is class indices, or with `ignored` None a count for each class. No host sync."""
+        seen = seen.as_subclass(Tensor)
         if ignored is None:
             self._count(
                 class_counts(torch.arange(self.classes, device=seen.device), self.classes, seen)

@@ -6,6 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, default_collate
 
+import labelshift_torch as ls
+
 from .helpers import (
     TARGET,
     TRAIN,
@@ -181,10 +183,16 @@ def test_tensor_subclasses_stay_out_of_the_statistics():
     def collate(items):
         return [part.as_subclass(WithNotes) for part in default_collate(items)]
 
-    target = loader(TARGET[0], collate_fn=collate)
-    found = validated(Classifier(), loader(*VAL, collate_fn=collate), target=target).estimate
-    assert type(found.target_prior) is torch.Tensor
-    assert_close(found.target_prior, expected_prior())
+    train, val, target = (loader(*rows, collate_fn=collate) for rows in (TRAIN, VAL, TARGET[:1]))
+    callback = new_callback(target=target)
+    fit(Classifier(lr=0), callback, train=train, val=val)
+    assert type(callback.weights) is type(callback.reweighter.data_prior) is torch.Tensor
+    assert_close(callback.estimate.target_prior, expected_prior())
+
+    arrays = (network()(VAL[0]), VAL[1], network()(TARGET[0]))
+    found = ls.estimate(*(part.as_subclass(WithNotes) for part in arrays))
+    assert type(found.weights) is torch.Tensor
+    assert_close(found.weights, ls.estimate(*arrays).weights)
 
 
 def test_a_callable_metric_that_is_no_module_counts_only_real_validation():
