@@ -115,7 +115,9 @@ def groups(data: Outputs, draw: int, count: int = 40, size: int = 200, alone: in
         "group error": np.mean([error(found[site], site) for site in range(alone)]),
         "error alone": np.mean([error(estimate, site) for site, estimate in enumerate(own)]),
         "covers mix": np.mean([covers(found[s].interval(), mixes[s]) for s in range(count)]),
-        "false alarms": np.mean([group.label_shift_test.rejects for group in found.values()]),
+        "false alarms": np.mean(
+            [g.verdict in ("input_shift", "unexplained") for g in found.values()]
+        ),
     }
 
 

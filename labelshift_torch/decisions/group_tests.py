@@ -17,13 +17,20 @@ RIDGE = 1e-3  # keeps the map small for classes that look alike
 POOLED_ROWS = 10  # a class's covariance borrows this many rows from that of all classes
 
 
+def _adjusted(p_values: Tensor) -> Tensor:
+    """Benjamini and Hochberg's, so that a thousand groups do not bring ten false alarms."""
+    falling, order = p_values.sort(descending=True)
+    ranks = torch.ones_like(falling).cumsum(0).flip(0)
+    return (falling * len(falling) / ranks).cummin(0).values[order.argsort()]
+
+
 def _tests(
     statistic: Tensor, degrees: int, variance: Tensor, validation: int, sizes: Tensor
 ) -> list[ShiftTest]:
     """`variance` [G] is that of a group's mean, for features of variance 1."""
     p_value = torch.special.gammaincc(torch.full_like(statistic, degrees / 2), statistic / 2)
     distance = ((statistic - degrees).clamp(min=0) * variance).sqrt()
-    columns = p_value, statistic / degrees, distance, sizes.long()
+    columns = _adjusted(p_value), statistic / degrees, distance, sizes.long()
     rows = zip(*(column.tolist() for column in columns), strict=True)
     return [ShiftTest(p, ratio, far, validation, size) for p, ratio, far, size in rows]
 
@@ -41,7 +48,7 @@ def shift_tests(
     counts = validation.rows.label_counts()
     weights = (source_prior / counts).where(counts > 0, 0)
     weights = weights / (weights @ counts)
-    expected = sum(weights[chunk.labels] @ chunk.posterior for chunk in validation)
+    expected = torch.stack([weights[part.labels] @ part.posterior for part in validation]).sum(0)
     sizes = rows.sizes.clamp(min=1)
     seen = rows.pooled_sums / sizes[:, None]
     # On the square-root scale, a rare class's variance does not depend on its share.

@@ -5,15 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..core.numerics import exp_in_place
 from ..core.rows import Rows
-from ..diagnostics.samples import random_order
+from ..diagnostics.samples import at_most, random_order
 
 CHUNK_VALUES, CHUNK_ROWS = 2**19, 2**13
 KEPT_CHUNKS = 4  # enough rows for a variance
 MOST_VALUES, MOST_ROWS = 2**26, 2**18  # of a side; past either, a random sample stands for it
+# A calibration's prior pins a class's bias down about as well as this many doubtful rows. With it,
+# the gain of correcting is unbiased on real classifiers of 20 to 100 classes; without, too high.
+BIAS_PRECISION = 7.0
 
 
 class Chunk(NamedTuple):
@@ -49,10 +53,12 @@ class Posteriors:
         rows = self.rows[start : start + self._step]
         scores = rows.dense()
         labels = scores.new_empty(0).long() if rows.labels is None else rows.labels
-        posterior = exp_in_place(self.correct(scores))
-        return Chunk(
-            scores, posterior.double(), labels, (scores.max(1).indices, posterior.max(1).indices)
-        )
+        posterior = self._posterior(scores, labels)
+        predicted = scores.max(1).indices, posterior.max(1).indices
+        return Chunk(scores, posterior.double(), labels, predicted)
+
+    def _posterior(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return exp_in_place(self.correct(scores))
 
     @cached_property
     def sample(self) -> list[Chunk]:
@@ -62,6 +68,40 @@ class Posteriors:
     def __iter__(self) -> Iterator[Chunk]:
         yield from self.sample
         yield from map(self._chunk, range(0, len(self), self._step)[KEPT_CHUNKS:])
+
+
+class HeldOut(Posteriors):
+    """Validation rows, each about as it would be had the calibration not seen it.
+
+    A row moves the classes' biases by one Newton step toward its label, which is taken back.
+    """
+
+    def __init__(
+        self, rows: Rows, correct: Callable[[Tensor], Tensor], seed: int, mix: Tensor
+    ) -> None:
+        super().__init__(rows, correct, seed)
+        self._counts = rows.label_counts()
+        self._to_source = (self._counts / mix).where(mix > 0, 0).float()
+
+    def _fitted(self, posterior: Tensor) -> Tensor:
+        joint = posterior * self._to_source
+        return joint.div_(joint.sum(1, keepdim=True).clamp(min=1e-30))
+
+    @cached_property
+    def _information(self) -> Tensor:
+        """Of each class's bias [K]. A few rows show each class's doubt, with the others' help."""
+        rows = at_most(self.rows, 2 * self._step, 0)
+        fitted = self._fitted(exp_in_place(self.correct(rows.dense())))
+        sizes, doubts = fitted.sum(0), (fitted * (1 - fitted)).sum(0)
+        doubt = (doubts + doubts.sum() / len(rows)) / (sizes + 1)
+        return (BIAS_PRECISION + self._counts * doubt).float()
+
+    def _posterior(self, scores: Tensor, labels: Tensor) -> Tensor:
+        posterior = super()._posterior(scores, labels)
+        gradient = self._fitted(posterior)
+        gradient.scatter_add_(1, labels[:, None], -torch.ones_like(gradient[:, :1]))
+        posterior *= exp_in_place(gradient.div_(self._information))
+        return posterior.div_(posterior.sum(1, keepdim=True))
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,8 @@ from .posteriors import Beliefs, Posteriors
 # Thresholds are kept for these, so that they can be saved. Any other level takes the next above.
 LEVELS = (*(k / 20 for k in range(1, 16)), *(k / 100 for k in range(80, 98)), 0.975, 0.98, 0.99)
 LEVELS += (0.995, 0.999)
-# A calibration's prior pins a class's bias down about as well as this many doubtful rows. Chosen so
-# that sets cover their level on the outputs of scripts/benchmark_decisions.py.
-BIAS_PRECISION = 4.0
 ROUNDING = 1e-4  # rows are kept in float32, and a tie with one of them must stay in its set
-MIX_MARGIN = 1.0  # standard deviations, chosen in the same way
+MIX_MARGIN = 1.0  # standard deviations; chosen with scripts/benchmark_decisions.py
 
 
 def level_place(level: float) -> int:
@@ -31,9 +28,8 @@ def level_place(level: float) -> int:
 def set_thresholds(beliefs: Beliefs) -> Tensor:
     """Log-probabilities [K + 1, levels] for coverage of each class, and in the last row of all."""
     mix = beliefs.mix
-    scores, labels = _held_out_scores(beliefs.validation, mix)
-    scores, order = scores.sort()
-    labels, misses = labels[order], 1 - mix.new_tensor(LEVELS)
+    scores, labels = _own_scores(beliefs.validation)
+    misses = 1 - mix.new_tensor(LEVELS)
     counts = class_counts(labels, len(mix))
     padded = torch.cat([scores.new_full((1,), -torch.inf), scores])
 
@@ -52,12 +48,7 @@ def set_thresholds(beliefs: Beliefs) -> Tensor:
     allowed = (allowed - MIX_MARGIN * deviation).maximum(allowed / 2)
     overall = padded[torch.searchsorted(lighter, allowed, right=True)].cummin(0).values
     if beliefs.labelled and beliefs.misfit:  # these rows' quantile holds under any shift
-        own = (
-            torch.cat([chunk.chance_of(chunk.labels) for chunk in beliefs.labelled])
-            .log()
-            .sort()
-            .values
-        )
+        own = _own_scores(beliefs.labelled)[0]
         ranks = (misses * (len(own) + 1) + 1e-9).floor().long()
         overall = overall.minimum(torch.cat([padded[:1], own])[ranks])
 
@@ -67,19 +58,8 @@ def set_thresholds(beliefs: Beliefs) -> Tensor:
     return torch.cat([by_class[places], overall[None]]).float() - ROUNDING
 
 
-def _held_out_scores(validation: Posteriors, mix: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's log q(y|x), about as it would be had the calibration not seen that row.
-
-    A row raises its own class's bias by one Newton step, which is taken back.
-    """
-    counts = validation.rows.label_counts()
-    to_source = (counts / mix).where(mix > 0, 0)
-    information, parts = torch.full_like(mix, BIAS_PRECISION), []
-    for _, posterior, labels, _ in validation:
-        fitted = posterior * to_source
-        fitted /= fitted.sum(1, keepdim=True).clamp(min=1e-300)
-        information += (fitted * (1 - fitted)).sum(0)
-        parts.append((*(p.gather(1, labels[:, None])[:, 0] for p in (posterior, fitted)), labels))
-    own, fitted, labels = (torch.cat(part) for part in zip(*parts, strict=True))
-    lowered = own * (-(1 - fitted) / information[labels]).exp()
-    return (lowered / (lowered + (1 - own).clamp(min=0))).log(), labels
+def _own_scores(rows: Posteriors) -> tuple[Tensor, Tensor]:
+    """Each row's log q(y|x) for its own label, in rising order, and those labels."""
+    scores, order = torch.cat([chunk.chance_of(chunk.labels) for chunk in rows]).log().sort()
+    assert rows.rows.labels is not None
+    return scores, rows.rows.labels[order]

@@ -63,8 +63,9 @@ class Collector:
     @plain_torch()
     def add_examples(self, side: str, batch: Batch, examples: int) -> None:
         """Note how alike the rows of each example are. They lie together, and have a mask."""
-        scores, labels, mask = (p if p is None else p.unflatten(0, (examples, -1)) for p in batch)
-        labels = labels if side == "source" else None
+        assert batch.mask is not None
+        scores, mask = (part.unflatten(0, (examples, -1)) for part in (batch.scores, batch.mask))
+        labels = None if batch.labels is None or side == "target" else batch.labels.view_as(mask)
         self._add_moments(side, example_moments(scores, labels, mask, self.plan.inputs))
 
     def _add_moments(self, side: str, moments: Tensor) -> None:

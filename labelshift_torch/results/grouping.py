@@ -12,7 +12,7 @@ from torch import Tensor
 from ..alignment.explanation import verdict_of
 from ..core.audit import BadRowError
 from ..core.counts import class_counts
-from ..core.inputs import Array, as_column, as_shaped, both_columns, counted_rows, normalised_logs
+from ..core.inputs import as_column, as_shaped, both_columns, counted_rows, normalised_logs
 from ..core.numerics import at_least_float32, piece_rows, plain_torch
 from ..core.rows import Rows, RowSample
 from ..decisions.group_mixes import GroupedRows, Information, group_mixes
@@ -30,7 +30,7 @@ MOST_CELLS = 2**24  # groups × classes
 
 
 @plain_torch()
-def estimate_groups(found: Estimate, batches: Iterable[tuple[Array, ...]]) -> Estimate:
+def estimate_groups(found: Estimate, batches: Iterable[tuple[Any, ...]]) -> Estimate:
     """Add each group's own estimate to `found`, from target rows that come in batches.
 
     This is what `estimate(..., groups=)` does for arrays. Groups borrow from each other as far as
@@ -71,7 +71,7 @@ def estimate_groups(found: Estimate, batches: Iterable[tuple[Array, ...]]) -> Es
 
 
 def _collected(
-    found: Estimate, source: Rows, batches: Iterable[tuple[Array, ...]]
+    found: Estimate, source: Rows, batches: Iterable[tuple[Any, ...]]
 ) -> tuple[list[Any], Tensor, Rows]:
     """The keys in order, each group's rows [G], and a sample whose labels are the groups."""
     device, classes = source.values.device, source.num_classes
@@ -94,10 +94,11 @@ def _collected(
             )
         codes = np.array([places.get(group_name(key), -1) for key in distinct], int)[index]
         labels = torch.from_numpy(codes).to(scores.device)
-        given = [
-            as_column(m, "mask", scores.shape[:-1], scores.device) for m in mask if m is not None
-        ]
-        counted = counted_rows(scores, None, *given or [None])
+        given = mask[0] if mask else None
+        given = (
+            None if given is None else as_column(given, "mask", scores.shape[:-1], scores.device)
+        )
+        counted = counted_rows(scores, None, given)
         kept = (labels >= 0 if counted is None else (labels >= 0) & counted).nonzero()[:, 0]
         sizes = torch.nn.functional.pad(sizes, (0, len(keys) - len(sizes)))
         sizes += class_counts(labels[kept], len(keys)).to(device)
@@ -132,13 +133,13 @@ def _evidence_for(found: Estimate, rows: Rows, size: int) -> Evidence:
     if soft is not None:
         sums = rows.column_sums(rows.values.exp(), rows.values.new_ones(len(rows))).double()
         soft = replace(soft, target=sums * size / max(1, len(rows)))
-    unlabelled = {"target_counts": None, "labelled": None, "hard": None}
-    return replace(evidence, num_target=size, soft=soft, rows=(evidence.source, rows), **unlabelled)
+    own = replace(evidence, num_target=size, soft=soft, rows=(evidence.source, rows))
+    return replace(own, target_counts=None, labelled=None, hard=None)
 
 
 def _with_fit(found: Estimate, evidence: Evidence, fit: Fit, check: bool) -> Estimate:
-    own = {"method": Auto.name, "num_target": evidence.num_target, "converged": fit.converged}
-    return replace(found, findings=Findings(evidence, fit, check), groups=Groups(), **own)
+    own = replace(found, method=Auto.name, num_target=evidence.num_target, converged=fit.converged)
+    return replace(own, findings=Findings(evidence, fit, check), groups=Groups())
 
 
 def _estimated(found: Estimate, rows: Rows, size: int) -> Estimate:

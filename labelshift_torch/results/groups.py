@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from .estimate import Estimate
 
 MISSING = ("None", "nan", "<NA>", "NaT")
-DATE_FORMATS = ("%Y-%m", "%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%m/%Y", "%b %Y", "%B %Y", "%b", "%B")
-DATE_FORMATS += ("%Y-%m-%d", "%Y/%m/%d", "%Y-%m-%d %H:%M:%S", "%b-%y", "%d %b %Y")
+DATE_FORMATS = (
+    *("%Y-%m", "%Y-%m-%d", "%Y/%m/%d", "%Y-%m-%d %H:%M:%S", "%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y"),
+    *("%m/%Y", "%b %Y", "%B %Y", "%b-%y", "%d %b %Y", "%b", "%B"),
+)
 
 
 def group_name(key: Any) -> str:

@@ -13,7 +13,7 @@ from ..core.rows import Rows, joined
 from ..core.storage import State
 from ..decisions.metrics import Performance
 from ..decisions.performance import expected_performance
-from ..decisions.posteriors import Beliefs, Posteriors
+from ..decisions.posteriors import Beliefs, HeldOut, Posteriors
 from ..decisions.sets import set_thresholds
 from ..diagnostics.shift_tests import ShiftTest
 from ..estimators.base import Evidence, Posterior
@@ -46,7 +46,7 @@ def beliefs_of(
     return Beliefs(
         Posteriors(joined(rows), target.from_log_probabilities, seed),
         size,
-        Posteriors(evidence.source, source.from_log_probabilities, seed),
+        HeldOut(evidence.source, source.from_log_probabilities, seed, mix),
         Posteriors(labelled, target.from_log_probabilities, seed) if labelled else None,
         mix,
         (evidence.widen(posterior.variance) - chance).clamp(min=0),

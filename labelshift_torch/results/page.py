@@ -9,6 +9,7 @@ from .tables import Table, class_table, group_table, moved_most, performance_tab
 
 OPEN_ROWS, MOST_ROWS = 20, 2000  # of a table: shown at once, and on a click
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
+OTHERS = "#d5dbe0"
 # Every rule is scoped, so that a notebook's own page keeps its style.
 STYLE = """
 .labelshift{font:15px/1.45 system-ui,sans-serif;color:#1c2733;background:#fff;max-width:62em;
@@ -95,8 +96,8 @@ def _classes(summary: Summary) -> str:
         bars = [
             _bar(0, source, 0, "#b4bcc4")
             + _bar(0, target, 8, "#56b4e9")
-            + _bar(*ends, 11, "#000", 1)
-            for source, target, *ends in shares
+            + _bar(low, high, 11, "#000", 1)
+            for source, target, low, high in shares
         ]
         return _table(class_table(summary, shown), bars)
 
@@ -121,8 +122,8 @@ def _groups(summary: Summary) -> str:
     def table(limit: int) -> str:
         groups, bars = notable_groups(summary.groups, limit), []
         for group in groups:
-            ends = [0.0, *group.mix[classes].cumsum(0).tolist()]
-            parts = zip(ends, ends[1:], COLOURS, strict=False)
+            ends = [0.0, *group.mix[classes].cumsum(0).tolist(), 1.0]
+            parts = zip(ends, ends[1:], [*COLOURS[: len(classes)], OTHERS], strict=False)
             bars.append("".join(_bar(start, end, 1, colour, 14) for start, end, colour in parts))
         return _table(group_table(summary, groups), bars)
 

@@ -33,7 +33,7 @@ def test_small_groups_are_no_worse_than_alone_and_their_intervals_hold(concentra
         [[end.tolist() for end in g.interval()] for g in found.groups.values()]
     ).swapaxes(0, 1)
     assert ((low <= mixes) & (mixes <= high)).mean() > 0.87
-    assert sum(group.label_shift_test.rejects for group in found.groups.values()) <= 5
+    assert sum(group.label_shift_test.rejects for group in found.groups.values()) <= 1
 
 
 def test_each_site_gets_its_own_verdict():

@@ -101,3 +101,22 @@ def test_a_handful_of_rows_gives_finite_figures(labels):
             assert ((low >= 0) & (low <= high) & (high <= 1)).all()
         assert expected.confusion.isfinite().all()
     assert found.prediction_sets([[3.0, -1, -1]]).all()
+
+
+def test_intervals_widen_with_the_verdict_and_target_labels_settle_them():
+    val, labels, target, truth = shifted(rows=3000)
+    clean = ls.estimate(val, labels, target).performance().interval()
+    target = target + 4 * np.random.default_rng(1).standard_normal(target.shape)
+    accuracy = (target.argmax(1) == truth).mean()
+    widths = []
+    for known in (0, 300):
+        few = np.where(np.arange(3000) < known, truth, -1)
+        found = ls.estimate(val, labels, target, target_labels=few)
+        low, high = found.performance().interval()
+        widths.append(high - low)
+    assert low < accuracy < high
+    assert widths[0] > 3 * (clean[1] - clean[0])
+    assert widths[1] < 0.1
+    assert found.prediction_sets(target).numpy()[np.arange(3000), truth].mean() > 0.86
+    every = ls.estimate(val, labels, target, target_labels=truth).performance()
+    assert every.accuracy == pytest.approx(accuracy, abs=1e-6)
