@@ -26,6 +26,20 @@ def test_estimates(arrays, method):
     assert found == results()
 
 
+@pytest.mark.parametrize("mix", [(0.8, 0.2), (0.6, 0.3, 0.1)])
+def test_groups_and_decisions(mix):
+    val, labels, target = (torch.tensor(x) for x in shifted(mix, 400).arrays)
+
+    def results():
+        found = ls.estimate(val, labels, target, groups=["a", "b"] * 200)
+        sets = found.prediction_sets(target[:2], groups=["b", "c"])
+        return found.to_html(), sets.tolist(), found.decide(target[:2], [1] * len(mix)).tolist()
+
+    with torch.device("meta"):
+        found = results()
+    assert found == results()
+
+
 @pytest.mark.parametrize("mode", ["adaptive", "window", "decay", "sgd"])
 def test_the_tracker(arrays, mode):
     def results():

@@ -169,6 +169,6 @@ def _ranking(
     others, residuals = [], []
     for (rows, weights), share in zip(checks, shares, strict=True):
         for chunk in rows:
-            others.append(chunk.posterior[:, 1])
-            residuals.append(share * weights[chunk.labels] * (chunk.labels - others[-1]))
+            others.append(rows.correct(chunk.scores)[:, 1].double().exp())  # not held out
+            residuals.append(share * weights[chunk.labels] * (chunk.labels - chunk.posterior[:, 1]))
     return Ranking.of(scores, chances, torch.cat(others), torch.cat(residuals)), chances

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 KEPT_CUTS = 256
+TIE = 1e-6  # chances this close differ only by rounding
 
 
 class Threshold(float):
@@ -52,7 +53,8 @@ class Ranking:
         Labelled rows, whose own chances are `others`, add their `residuals` at the same rank.
         """
         distinct, step, sizes = (-scores).unique(return_inverse=True, return_counts=True)
-        ranks = torch.searchsorted((-positive).sort().values, -others).clamp(max=len(scores) - 1)
+        ranks = torch.searchsorted((-positive).sort().values, -others * (1 + TIE))
+        ranks = ranks.clamp(max=len(scores) - 1)
         found = torch.zeros_like(distinct).index_add_(0, step, positive / len(scores))
         found.index_add_(0, torch.searchsorted(sizes.cumsum(0), ranks, right=True), residuals)
         flagged = sizes.cumsum(0).double() / len(scores)

@@ -84,7 +84,7 @@ def test_a_threshold_meets_its_aim_on_the_target(inputs, saved):
 def test_an_aim_out_of_reach_is_said_to_be():
     val, labels = [[1.0, -1.0]] * 100 + [[-1.0, 1.0]] * 100, [0] * 70 + [1] * 100 + [0] * 30
     found = ls.estimate(val, labels, val)
-    with pytest.raises(ValueError, match=r"no cut reaches a precision of 0.9 .* best is 0.[67]"):
+    with pytest.raises(ValueError, match=r"no cut reaches a precision of 0.9 .* best is 0.(69|7)"):
         found.threshold(precision=0.9)
     with pytest.raises(ValueError, match="either precision= or recall="):
         found.threshold(precision=0.9, recall=0.9)
