@@ -301,7 +301,8 @@ class Estimate(Deciding):
         if findings.outlook is None:
             evidence, corrector = findings.changed_model or findings.evidence, self._corrector()
             misfit = misfit_of(self.label_shift_test, self.trust)
-            findings.outlook = Outlook(beliefs_of(evidence, findings.posterior, corrector, misfit))
+            beliefs = partial(beliefs_of, evidence, findings.posterior, corrector, misfit)
+            findings.outlook = Outlook(beliefs)
         return findings.outlook
 
     @plain_torch()

@@ -1,5 +1,6 @@
 """What an estimate's rows say about decisions on the target, in a form that outlives the rows."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -65,8 +66,13 @@ def _drawn_in(mix: Tensor, source: Rows, seed: int) -> Rows:
 class Outlook:
     """Each part is worked out when first asked for. A loaded one has every part, and no beliefs."""
 
-    def __init__(self, beliefs: Beliefs) -> None:
-        self.beliefs = beliefs
+    def __init__(self, make_beliefs: Callable[[], Beliefs]) -> None:
+        self._make_beliefs = make_beliefs
+
+    @property
+    def beliefs(self) -> Beliefs:
+        """Not kept, since every group would hold its own copy of the validation rows."""
+        return self._make_beliefs()
 
     @cached_property
     @plain_torch()
