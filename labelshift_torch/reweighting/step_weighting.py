@@ -166,7 +166,7 @@ class StepWeighting(LossWeighting):
             ):
                 key = Output(name, occurrence, path)
                 self._outputs[key] = part, part.grad_fn, part.output_nr
-                self.mark(part, Origins(outputs={key}))
+                self.mark(part, Origins(outputs=frozenset([key])))
                 if is_adjusted and (form is None or path == form.path):
                     self._adjusted_outputs.add(key)
         return output
