@@ -121,4 +121,4 @@ class Corrector(nn.Module):
         if self.alignment is not None:
             likelihood = self.alignment(likelihood)
         corrected = (likelihood + self.log_prior.to(likelihood)).log_softmax(1)
-        return corrected + 0 * log_probs[:, :1]  # a row of NaN stays one
+        return corrected + 0 * log_probs[..., :1]  # a row of NaN stays one
