@@ -98,7 +98,8 @@ def in_words(decider: "Decider", target: "SavedOutputs", pooled_rows: int) -> li
 
     summary, texts = decider.summary(), []
     if pooled_rows:
-        texts.append(f"{pooled_rows:,} rows are in no known group, and take the pooled mix.")
+        cause = "without --by" if target.by is None else "as they are in no known group"
+        texts.append(f"{pooled_rows:,} rows take the pooled mix, {cause}.")
     if costs := summary.get("costs"):
         texts.append(
             f"Least cost: {_most_chosen(costs['rows'])}. A row should cost "

@@ -8,8 +8,9 @@ import numpy as np
 
 from .columns.readings import Reading
 from .formats import open_table
+from .formats.numpy_files import ArrayTable
 from .spelling import clean, label_text
-from .table import FileError
+from .table import FileError, Table
 
 
 class Costs(NamedTuple):
@@ -22,8 +23,11 @@ def read_costs(path: Path, reading: Reading, encoding: str) -> Costs:
     with ExitStack() as cleanup:
         table = open_table(path, cleanup, encoding)
         first, *headings = table.header
-        if not headings:
-            raise table.fault("needs a column of true classes, and one of costs for each choice")
+        if isinstance(table, ArrayTable) or not headings or _holds_vectors(table, first):
+            raise table.fault(
+                "--costs needs a table with a column of true classes, and then a column of costs "
+                "for each choice"
+            )
         names, parts = [], []
         for batch in table.batches():
             distinct, codes = table.coded(batch, first)
@@ -43,3 +47,7 @@ def read_costs(path: Path, reading: Reading, encoding: str) -> Costs:
     columns = known[reading.order_of(named, f"{table.file}: the header")]
     choices = [*reading.classes, *(clean(headings[place]) for place in further)]
     return Costs(choices, matrix[:, [*columns, *further]])
+
+
+def _holds_vectors(table: Table, name: str) -> bool:
+    return any(values.ndim > 1 for values in table.numbers_in(table.head, [name]).values())

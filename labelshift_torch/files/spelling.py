@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 from unicodedata import normalize
@@ -60,13 +60,18 @@ def find_names(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]:
     for key in (clean, folded, _number_or_words):
         if None not in places:
             break
-        keys = [key(name) for name in names]
-        counts = Counter(keys)
-        known = {each: place for place, each in enumerate(keys) if counts[each] == 1}
+        known = _places_by(key, tuple(names))
         for index, name in enumerate(wanted):
             if places[index] is None and (place := known.get(key(name))) is not None:
                 places[index] = place if _same_signs(name, names[place]) else None
     return places
+
+
+@lru_cache(16)  # a wide header is searched many times
+def _places_by(key: Callable[[str], Any], names: tuple[str, ...]) -> dict[Any, int]:
+    keys = [key(name) for name in names]
+    counts = Counter(keys)
+    return {each: place for place, each in enumerate(keys) if counts[each] == 1}
 
 
 def _same_signs(one: str, other: str) -> bool:

@@ -107,6 +107,12 @@ def test_each_group_gets_the_cut_that_meets_the_aim_there(command, inputs):
     assert threshold["flagged"] == len(flagged)
 
 
+def test_the_order_of_scores_chooses_the_flagged_class(command, outputs):
+    outputs.validation.query("label != 'dog'").to_csv("val.csv", index=False)
+    for order in (["café", "sea bird"], ["sea bird", "café"]):
+        assert command.json("--recall", "0.9", "--scores", *order)["threshold"]["class"] == order[1]
+
+
 @pytest.mark.parametrize(
     ("options", "costs", "cause"),
     [
@@ -143,7 +149,7 @@ def test_a_saved_estimate_treats_new_rows_as_the_first_run_did(command, outputs,
     assert again["costs"]["rows"] == first["costs"]["rows"]
     pd.testing.assert_frame_equal(pd.read_csv("new-out.csv"), pd.read_csv("out.csv"))
     target.assign(site=[7, 9] * 60).to_csv("new.csv", index=False)
-    assert "60 rows are in no known group" in apply(capsys, "--by", "site")[1]
+    assert "60 rows take the pooled mix" in apply(capsys, "--by", "site")[1]
     target.loc[50, "a"] = np.inf
     target.to_csv("new.csv", index=False)
     assert "new.csv, row 52: this row holds NaN or infinity" in apply(capsys)[2]
