@@ -53,7 +53,7 @@ def two_classes(found, scores, truth) -> dict[str, float]:
         "covers auroc": float(covers(expected.interval("auroc"), auroc)),
         "covers average_precision": float(covers(expected.interval("average_precision"), average)),
         "recall at the cut for 0.8": (scores >= cut)[truth == 1].mean(),
-        "its precision's error": abs(truth[scores >= cut].mean() - cut.precision),
+        "its precision is off by": abs(truth[scores >= cut].mean() - cut.precision),
     }
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.counts import class_counts
+from ..diagnostics.output_features import distinct_target_rows, pooled
 from ..estimators.base import COVARIANCE_CLASSES
 from .delta_method import Spread, label_variances, ranking_variances
 from .metrics import Performance
@@ -20,6 +21,7 @@ from .ranking import Ranking
 # The validation residual is unbiased but noisy. On 21 real classifiers, half of it did better than
 # none or all. More is taken where it stands out of its noise.
 LEAST_VALIDATION_SHARE = 0.5
+REPEAT_ROWS = 8192  # of a side, that are searched for repeats
 TINY = 1e-12
 
 
@@ -36,7 +38,10 @@ def expected_performance(beliefs: Beliefs) -> tuple[list[Performance], Tensor | 
     sizes = beliefs.validation.rows.label_counts()
     checks = [_Check(beliefs.validation, mix / sizes.clamp(min=1))]
     # Rows that a sample stands for add their scatter, for which the labels' noise stands in.
-    noise = source_effect * checks[0].weights + target_effect / len(beliefs.target)
+    sides = pooled(beliefs.validation.rows[:REPEAT_ROWS], beliefs.target.rows[:REPEAT_ROWS])
+    first = min(REPEAT_ROWS, len(beliefs.validation))
+    repeats = (len(sides) - first) / distinct_target_rows(sides, first)  # which share one label
+    noise = source_effect * checks[0].weights + max(target_effect, repeats) / len(beliefs.target)
     spreads = [Spread(noise, beliefs.mix_variance)]
     if beliefs.labelled:
         rows = len(beliefs.labelled)
