@@ -17,8 +17,9 @@ from .plan import Plan
 from .statistics import ShiftStatistics
 
 # The most numbers that a method which needs only sums copies of each side, for later. At 1,000
-# classes and 20,000 rows, this much adds a twentieth to its time.
-COPIED_VALUES = {"source": 2**22, "target": 2**21}
+# classes and 20,000 rows, this much adds about a tenth to its time.
+COPIED_VALUES = {"source": 2**23, "target": 2**21}
+STRATIFIED_ROWS = 50_000  # a small sample is drawn from this many, so that no class is left out
 
 
 def estimate(
@@ -125,24 +126,30 @@ def _collect(
 
 
 def _sample_of(batch: Batch, limit: int, seed: int) -> Tensor:
-    """The places of at most `limit` random rows that count."""
-    counted = None if batch.mask is None else batch.mask.nonzero()[:, 0]
-    rows = len(batch.scores if counted is None else counted)
-    chosen = np.arange(min(rows, limit))
-    if rows > limit:
-        chosen = np.sort(np.random.default_rng(seed % 2**32).choice(rows, limit, replace=False))
-    places = torch.from_numpy(chosen).to(batch.scores.device)
-    return places if counted is None else counted[places]
+    """The places of at most `limit` random rows that count, in proportion from each class."""
+    places = None if batch.mask is None else batch.mask.nonzero()[:, 0]
+    rows, device = len(batch.scores if places is None else places), batch.scores.device
+    if rows <= limit:
+        return torch.arange(rows, device=device) if places is None else places
+    size = limit if batch.labels is None else min(rows, max(limit, STRATIFIED_ROWS))
+    chosen = np.random.default_rng(seed % 2**32).choice(rows, size, replace=False)
+    index = torch.from_numpy(chosen).to(device)
+    index = index if places is None else places[index]
+    if batch.labels is not None:
+        index = index[batch.labels[index].long().argsort(stable=True)]
+        index = index[torch.arange(limit, device=device) * size // limit]
+    return index.sort().values
 
 
 @plain_torch()
 def _copied_samples(plan: Plan, batches: dict[str, Batch]) -> dict[str, Batch]:
     """A bounded random sample of each side's rows, as they were given."""
-    places, sizes = {}, []
+    places: dict[str, Tensor] = {}
+    sizes = []
     for side, batch in batches.items():
         width = batch.scores.shape[1]
         limit = min(plan.capacity(plan.row_width), COPIED_VALUES[side] // width)
-        places[side] = _sample_of(batch, limit, plan.seed)
+        places[side] = _sample_of(batch, limit, 2 * plan.seed + len(places))
         sizes.append(len(places[side]) * width * batch.scores.itemsize // 8 * 8 + 8)
     # One block from NumPy, which asks for huge pages: small ones would double an estimate's time.
     blocks = torch.from_numpy(np.empty(sum(sizes), np.uint8)).split(sizes)
