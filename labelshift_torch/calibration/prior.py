@@ -16,7 +16,9 @@ SHRUNK = {"scale": 10.0, "bias": 2.0, "own": 0.3}
 # Where the biases' and the mixing's spreads are expected; each may well be e times more or less.
 TYPICAL_SPREADS = (0.1, 0.3)
 TREND_SPREAD = 0.5
-MIX_TREND = 3.0  # wide, since scores may be likelihood ratios, or come from resampled training
+# Scores may be likelihood ratios, or come from resampled training. Their offset is multiplied by
+# the scale, so a narrower prior (3 was tried) keeps a nearly perfect classifier's map too flat.
+MIX_TREND = 10.0
 TAIL = 1.0  # past e times the typical spread, its prior falls only as a power
 SETTLED = 0.2  # the relative change of a precision at which its updates stop
 

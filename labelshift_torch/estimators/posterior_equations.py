@@ -66,9 +66,7 @@ class PosteriorEquations:
         weights = (mix / sizes)[self.source.rows.labels]
         misfit = mix * (self.source.column_sums(weights / self.source.marginal(mix)) - 1)
         chi_square = (misfit**2 / (squares.diagonal(predicted.validation) + 1e-12))[known].mean()
-        measured_part = (1 - 1 / chi_square).clamp(
-            min=0
-        )  # James and Stein's share for the measurement
+        measured_part = (1 - 1 / chi_square).clamp(min=0)  # as by James and Stein
         matrix, validation, target = predicted
         if measured_part > 0:
             pairs = zip(predicted, self._measured(mix, shares), strict=True)
@@ -77,6 +75,7 @@ class PosteriorEquations:
         share, fitted = unlabelled / rows, torch.zeros_like(validation)
         if lean_on_calibration:
             fitted = self.calibration.count_covariance(self.target.rows, mix) / rows**2
+            fitted = _capped(fitted, share**2 * validation, squares.diagonal(matrix)[known])
         else:
             measured_part = torch.ones_like(measured_part)
         posteriors = mix * self.target.column_sums(1 / self.target.marginal(mix))
@@ -126,6 +125,18 @@ def _class_means(
         for moment, share in zip(second, shares, strict=True)
     )
     return ClassMeans(matrix, validation, target)
+
+
+def _capped(fitted: Tensor, measured: Tensor, recalls: Tensor) -> Tensor:
+    """A fit's covariance, held to that of the measurement that it replaces.
+
+    Laplace's approximation overstates it many times where the classes are all but separable. With
+    a weak classifier it is the measurement's that is unsure, so the cap holds as far as `recalls`
+    are above chance.
+    """
+    ratio = squares.diagonal(measured).sum() / (squares.diagonal(fitted).sum() + 1e-300)
+    strength = (recalls.sum() - 1) / max(len(recalls) - 1, 1)
+    return fitted * ratio.clamp(1e-6, 1) ** strength.clamp(0, 1)
 
 
 def _unseen(solver: Tensor) -> Tensor:

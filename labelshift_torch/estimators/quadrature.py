@@ -20,10 +20,11 @@ class Measurement(NamedTuple):
     """Each class's share [k], seen with noise that depends on the true share."""
 
     mean: Tensor
-    variance: Tensor  # near the mean
+    variance: Tensor
     fixed: Tensor
     own: Tensor
     others: Tensor
+    at: Tensor  # the share at which `variance` holds
 
     @classmethod
     def of(cls, noise: Noise, mean: Tensor, variance: Tensor) -> "Measurement":
@@ -31,19 +32,26 @@ class Measurement(NamedTuple):
         # A vaguer measurement says no more than this, and would cost `_peak` its precision.
         mean, variance = mean * (100 / variance).clamp(max=1), variance.clamp(max=100)
         if noise.at is None or noise.own_part is None:
-            return cls(mean, variance, variance, *mean.new_zeros(2, len(mean)))
+            return cls(mean, variance, variance, *mean.new_zeros(3, len(mean)))
         validation, target = map(squares.diagonal, (noise.from_validation, noise.from_target))
         varying = variance * (validation / (validation + target + 1e-300)).clamp(0, 0.99)
         sizes = torch.stack([noise.at, 1 - noise.at]).square()
         parts = varying * torch.stack([noise.own_part, 1 - noise.own_part])
         # Noise that is as large as the share is a failure to measure it, whatever the share is.
         parts = parts.minimum(sizes / 2)
-        return cls(mean, variance, variance - parts.sum(0), *parts / sizes)
+        return cls(mean, variance, variance - parts.sum(0), *parts / sizes, noise.at)
 
     def variance_at(self, shares: Tensor) -> Tensor:
-        """For true shares [k, n]. A class's validation rows matter as far as it is present."""
-        variance = torch.addcmul(self.fixed[:, None], shares.square(), self.own[:, None])
-        return variance.addcmul_((1 - shares).square_(), self.others[:, None])
+        """For true shares [k, n]. A class's validation rows matter as far as it is present.
+
+        Their error is a factor. Past `at` its variance grows only linearly, which is near a
+        log-normal's tail: a normal factor could be 0, and so explain away any fall of a class.
+        """
+        at = self.at[:, None]
+        variance = torch.addcmul(
+            self.fixed[:, None], shares.minimum(at).mul_(shares), self.own[:, None]
+        )
+        return variance.addcmul_((1 - shares.maximum(at)).mul_(1 - shares), self.others[:, None])
 
 
 class BetaMixture(NamedTuple):

@@ -149,11 +149,13 @@ def _cavities(
 def _sites(measured: Measurement, mean: Tensor, variance: Tensor) -> Tensor:
     """The normal priors that give these posterior moments: [precision · mean, precision].
 
-    Heavy tails ask for negative precisions; the bounds keep the sweeps stable.
+    Heavy tails ask for negative precisions; the bounds keep the sweeps stable. So does keeping
+    each prior's mean a share, or a vague one far outside would pull the other classes without end.
     """
     own = 1 / measured.variance
     precision = (1 / variance - own).clamp(0.02 * own.minimum(1 / variance), 1e4 * own)
-    return torch.stack([mean * (precision + own) - measured.mean * own, precision])
+    centre = mean + (mean - measured.mean) * own / precision
+    return torch.stack([centre.clamp(0, 1) * precision, precision])
 
 
 def _unmoved_shares(source: Tensor, mix: Tensor, typical: Tensor) -> Tensor:
