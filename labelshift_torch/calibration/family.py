@@ -16,6 +16,7 @@ from .map import Calibration, bent, floored
 NONLINEAR = ("shrunk", "vector")  # the maps that depend on how a row is normalised
 MIXING_CLASSES = 24  # a full matrix has K² parameters, and so a Hessian of K⁴
 STANDARD_MARGIN = 3.0  # between a row's two top scores, as of a calibrated 80% classifier
+PASSES = 8  # a fit reads its table at least this often
 SAMPLE_ROWS = 2**16  # plenty to standardise by
 
 
@@ -98,7 +99,8 @@ class Family:
 
     def scores(self, rows: Rows) -> Tensor:
         """The standardised log-probabilities."""
-        table = as_working_table(rows.values, self.num_classes if self.whitening else 1)
+        mixed = self.num_classes if self.whitening else 0
+        table = as_working_table(rows.values, max(PASSES, mixed))
         if table.amin() <= max(IMPOSSIBLE, float(self.floor)):
             table = floored(table, self.floor.to(table.dtype), self.zero.to(table.dtype))
         table.sub_(table.amax(1, keepdim=True)).mul_(float(self.sharpness))

@@ -39,7 +39,10 @@ def implied_mix(rows: Rows, design_effect: float = 1.0) -> Tensor | None:
     squares = rows.column_sums(probs**2, ones)
     hits = class_counts(rows.labels, classes, own)
     shown = squares - hits**2 / counts - (predicted - hits) ** 2 / (len(rows) - counts)
-    variance = design_effect * torch.maximum(predicted - squares, shown) + 0.5
+    # The labels are fixed, so their variance counts only as far as the predictions follow them.
+    unexplained = (predicted - squares) / (predicted * (1 - predicted / len(rows)) + 1e-12)
+    claimed = (predicted - squares) * (1 - unexplained)
+    variance = design_effect * torch.maximum(claimed, shown) + 0.5
     if ((predicted - counts) ** 2 / variance).mean() < _chance(classes, 2):
         return None
     mix = counts / len(rows)

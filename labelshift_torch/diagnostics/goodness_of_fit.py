@@ -77,22 +77,23 @@ def _test(
     # The noise of the class means is measured on the target, which is rich in just those classes
     # that matter. A class's own few validation rows would understate it.
     target_mean = both[n:].mean(0)
-    centred, fitted = both[n:] - target_mean, mix @ means
+    fitted = mix @ means
+    source, centred = both[:n].sub_(fitted), both[n:].sub_(target_mean)
     gap, means = target_mean - fitted, means - fitted
     leverage = leverage * source_effect
     weights = leverage * (mix**2 / counts).sum() + 1 / len(centred) / distinct
     mix_variance = (mix + 1 / classes) ** 2  # a wide prior on the mix, for classes that look alike
-    residual, remix = _regress(means, mix_variance, (centred.mT * weights) @ centred)
-    source_r, target_r, mean_r = (x @ residual for x in (both[:n] - fitted, centred, means))
+    noise = (centred.mT[:classes] * weights) @ centred
+    residual, remix = _regress(means, mix_variance, noise)
+    source_r, target_r, mean_r = (x @ residual for x in (source, centred, means))
 
     # Each class counts with the larger of two estimates of its share: either may be too low.
     mix = mix.maximum((mix + gap[:classes] @ remix).abs())
     weights = leverage * (mix**2 / counts).sum() + (1 / distinct + unevenness) / len(centred)
     in_target, own = _covariance(target_r, weights, (distinct - 1) / len(centred))
     in_source, lent = _source_covariance(source_r, labels, counts, mix)
-    lent = min(
-        lent / source_effect, max(own, 3 * g.shape[1])
-    )  # only the target shows its own rare, far rows
+    # Only the target shows its own rare, far rows.
+    lent = min(lent / source_effect, max(own, 3 * g.shape[1]))
     freedom = own + lent
     covariance = weights.sum() * in_target.lerp(in_source, lent / max(freedom, 1))
     covariance += (mean_r.mT * mix_variance) @ mean_r
@@ -127,7 +128,7 @@ def _rough_mix(probs: Tensor, source_mean: Tensor, counts: Tensor) -> tuple[Tens
 def _regress(means: Tensor, mix_variance: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """The best linear maps from [f, g] to r, and from a gap in f to a change in the mix."""
     classes, weighted = len(means), means.mT * mix_variance
-    moments = weighted[:classes] @ means + noise[:classes]
+    moments = weighted[:classes] @ means + noise
     gram = moments[:, :classes]
     gram.diagonal().add_(1e-6 * gram.diagonal().mean() + 1e-12)
     solved = torch.linalg.solve(gram, torch.cat([moments[:, classes:], weighted[:classes]], 1))

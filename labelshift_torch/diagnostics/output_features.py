@@ -54,8 +54,10 @@ def confidence(rows: Rows, probs: Tensor) -> Tensor:
 
 def squashed(features: Tensor) -> Tensor:
     """Standardised and bounded, so that a mean over few rows is near normal."""
-    spread, mean = torch.std_mean(features.double(), 0, correction=0)
-    return ((features - mean) / (2 * spread + 1e-4)).tanh_()
+    centred = features - features.mean(0)
+    spread = centred.square().mean(0).sqrt()
+    # This is tanh(centred / 2 spread), which torch itself works out several times more slowly.
+    return centred.div_(spread + 5e-5).sigmoid_().sub_(0.5).mul_(2).double()
 
 
 def whitener(covariance: Tensor, ridge: float) -> Tensor:

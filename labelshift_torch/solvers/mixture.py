@@ -11,6 +11,7 @@ from .likelihood import Likelihood
 from .simplex import solve_simplex
 
 WARM_UP_CYCLES, MOST_CYCLES, MOST_NEWTON_STEPS = 6, 200, 100
+NEAR = 1e-4  # after an EM step this small, one Newton step is mostly enough
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Mixture:
         """EM, then Newton steps where K × K is affordable, since EM crawls near the optimum."""
         if self.likelihood.rows.top is not None:
             return self.approach(start, MOST_CYCLES, 2e-6)
-        mix, live = self.approach(start, WARM_UP_CYCLES, 0.0)[0], start.nonzero()[:, 0]
+        mix, live = self.approach(start, WARM_UP_CYCLES, NEAR)[0], start.nonzero()[:, 0]
         marginal, free = self.likelihood.marginal(mix), None
         for _ in range(MOST_NEWTON_STEPS):
             goal, gain = self._newton_goal(mix, marginal, start, live, free)
@@ -95,7 +96,7 @@ def _extrapolate(
         first = step(mix)
         second = step(first)
         move, turn = first - mix, second - 2 * first + mix
-        if tolerance and move.abs().sum() < tolerance:
+        if move.abs().sum() < tolerance:
             return second, True
         length = (move.norm() / turn.norm().clamp(min=1e-300)).clamp(1, 2.0 ** min(cycle + 2, 6))
         # A share that the leap would wipe out could never return.

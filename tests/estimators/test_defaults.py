@@ -134,3 +134,26 @@ def test_correlated_tokens_raise_no_false_alarms():
         found = ls.estimate(tokens[0], labels[:, None].repeat(20, 1), tokens[1], "bbse")
         alarms += found.shift_test.rejects, found.label_shift_test.rejects
     assert alarms.max() <= 1
+
+
+def test_a_nearly_perfect_classifier_shows_a_rare_class_falling():
+    """Its scores are far off centre, and validation has two rows of that class."""
+    labels, truth, errors = np.repeat([0, 1], [198, 2]), np.repeat([0, 1], [1996, 4]), []
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        val, target = (rng.normal(20.0 * y - 6, 3) for y in (labels, truth))
+        found = ls.estimate(val, labels, target, train_prior=[0.98, 0.02])
+        errors.append(abs(2000 * float(found.target_prior[1]) - 4))
+    assert np.mean(errors) < 2  # rows, of the 36 that are gone
+
+
+def test_a_weak_models_long_tail_shows_in_five_rows_a_class():
+    prior, labels = 0.75 ** np.arange(16) / (0.75 ** np.arange(16)).sum(), np.arange(80) % 16
+    changes = []
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        truth = rng.choice(16, 1000, p=prior)
+        val, target = (trained_on(prior, rng, y, 1.0) for y in (labels, truth))
+        corrected = ls.estimate(val, labels, target).correct(target)
+        changes.append(scores(corrected, truth)[0] - scores(target, truth)[0])
+    assert np.mean(changes) > -0.01

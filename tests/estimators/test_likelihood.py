@@ -99,7 +99,7 @@ def test_beta_times_normal_moments_agree_with_scipy(shape, mean):
         return integrate.quad(density, 1e-9, 0.99, points=peaks, epsabs=0, limit=200)[0]
 
     mass, first, second = map(moment, range(3))
-    measured = Measurement(*torch.tensor([[mean], [0.03**2], [0.03**2], [0], [0]]).double())
+    measured = Measurement(*torch.tensor([[mean], [0.03**2], [0.03**2], [0], [0], [0]]).double())
     prior = BetaMixture(*torch.tensor([[[0.1]], [[10 * shape]]]).double(), 1e12)
     found = prior.moments(measured).flatten()
     expected = [mass, first / mass, second / mass - (first / mass) ** 2]
