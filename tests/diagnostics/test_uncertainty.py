@@ -84,5 +84,5 @@ def test_the_report_tells_no_shift_from_label_shift_from_other_shift():
 def test_the_report_of_many_classes_lists_those_that_moved_most():
     mix = np.r_[np.full(149, 0.7 / 149), 0.3]
     lines = str(ls.estimate(*shifted(mix, 3000, separation=4).arrays, "bbse")).splitlines()
-    assert next(line for line in lines if line[:1].isdigit() and "  " in line).startswith("149 ")
-    assert len(lines) < 50
+    listed = [line.split()[0] for line in lines if line[:1].isdigit() and "  " in line]
+    assert listed[0] == "149" and len(listed) == 30

@@ -148,12 +148,8 @@ def test_a_nearly_perfect_classifier_shows_a_rare_class_falling():
 
 
 def test_a_weak_models_long_tail_shows_in_five_rows_a_class():
-    prior, labels = 0.75 ** np.arange(16) / (0.75 ** np.arange(16)).sum(), np.arange(80) % 16
-    changes = []
-    for seed in range(6):
-        rng = np.random.default_rng(seed)
-        truth = rng.choice(16, 1000, p=prior)
-        val, target = (trained_on(prior, rng, y, 1.0) for y in (labels, truth))
-        corrected = ls.estimate(val, labels, target).correct(target)
-        changes.append(scores(corrected, truth)[0] - scores(target, truth)[0])
-    assert np.mean(changes) > -0.01
+    prior, labels = 0.9 ** np.arange(16) / (0.9 ** np.arange(16)).sum(), np.arange(80) % 16
+    for seed in range(4):
+        val = trained_on(prior, np.random.default_rng(seed), labels, 0.7)
+        implied = ls.estimate(val, labels, val, "bbse").findings.implied_mix
+        assert implied is not None and distance(implied, prior) < 0.1  # an even mix is at 0.2
