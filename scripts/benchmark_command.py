@@ -2,9 +2,10 @@
 
 Two files of 10 classes are saved in each format. `read` loads both whole with pyarrow, NumPy or
 openpyxl. `estimate` is the command's work up to the weights, and `command` all of
-`labelshift estimate --method bbse --json`, whose two tests and intervals take the same time for any
-number of rows past 50,000. Times are processor seconds on one thread, the best of `--repeats`, with
-imports left out. `memory` is the growth of the peak over the command's first run.
+`labelshift estimate --method bbse --json`, whose tests, intervals and expected performance take the
+same time for any number of rows past 50,000. Times are processor seconds on one thread, the best
+of `--repeats`, with imports left out.
+`memory` is the growth of the peak over the command's first run.
 """
 
 import argparse
