@@ -21,7 +21,7 @@ TOLERATED = 0.07  # the squared misfit, over the squared distance explained, tha
 FARTHEST = 2.0  # explaining more than this distance excuses little further misfit
 DECADES_PER_ERROR = 10.0  # from the false alarms in scripts/benchmark_accuracy.py
 FIT_ROWS, FIT_VALUES, CLASS_ROWS = 20_000, 2**19, 20  # the joint fit's rows of each side
-KEPT_VARIANCE = 0.25  # with which intervals held on the changed images
+KEPT_VARIANCE = 0.25  # 90% intervals then covered 79 to 98% on changed images, by network
 
 Distance = TypeVar("Distance", float, Tensor)
 

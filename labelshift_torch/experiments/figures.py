@@ -20,6 +20,7 @@ STYLES = {
     "extra-epochs": ("#555555", "--"),
     "reweighted": ("#0072b2", "-"),
     "corrected": ("#d55e00", "-"),
+    "adapted": ("#e69f00", "-"),
     "tracked": ("#d55e00", "-"),
     "retrained": ("#cc79a7", "-"),
     "true-weights": ("#009e73", ":"),

@@ -54,6 +54,7 @@ def _bad_lists(study: Study) -> Faults:
         "seeds": study.seed_list(),
         "estimators": study.estimators or ["default"],
         "corrections": study.corrections,
+        "changes": study.changes,
         "source": [(shift.kind, shift.value) for shift in study.sources()],
         "target": [
             *((shift.kind, shift.value) for shift in study.targets()),
@@ -70,6 +71,8 @@ def _bad_lists(study: Study) -> Faults:
 def _without_effect(study: Study) -> Faults:
     if study.data.noise and study.data.name != "digits":
         yield "data.noise", "applies only to digits"
+    if study.changes != ["none"] and not study.target:
+        yield "changes", "apply only to the shifts under target"
     if study.data.image_size and study.data.name != "folder":
         yield "data.image_size", "applies only to folder"
     if study.datamodule and study.data.name != DataSettings.name:

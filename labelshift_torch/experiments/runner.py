@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from joblib import Parallel, delayed
@@ -14,9 +16,10 @@ from tqdm import tqdm
 
 from ..core.storage import State, atomic_path
 from ..results.statistics import ShiftStatistics
+from .changes import changed
 from .config import dump_study
 from .figures import draw_figures
-from .settings import Shift, Study
+from .settings import Study
 from .store import Store, load_entry, save_entry, versions
 from .stream import play_stream
 from .summary import COLUMNS, summarise
@@ -84,6 +87,7 @@ def _check(study: Study, bench: Bench) -> None:
         *(("estimators", partial(ShiftStatistics, count, method)) for method in study.estimators),
         *(("source", partial(shift.mix, count, 0, "source")) for shift in study.sources()),
         *(("target", partial(shift.mix, count, 0, "target")) for shift in study.targets()),
+        *(("changes", partial(changed, bench.data, c, np.arange(1), 0)) for c in study.changes),
     ]
     for key, check in checks:
         try:
@@ -96,11 +100,12 @@ def _check(study: Study, bench: Bench) -> None:
 def _jobs(bench: Bench, store: Store) -> Iterator[Job]:
     study, origin = bench.study, (bench.seed, bench.source)
     columns = {"seed": bench.seed, "source": bench.source.kind, "source_value": bench.source.value}
+    columns["change"] = "none"
     base, longer = store.path("model", origin), store.path("model", origin, study.finetune)
     yield Job("base models", base, partial(_train, bench, None))
     if "extra-epochs" in study.corrections and study.target:
         yield Job("extra epochs", longer, partial(_train, bench, base))
-    for shift, correction in product(study.targets(), study.corrections):
+    for shift, change, correction in product(study.targets(), study.changes, study.corrections):
         finetune = (study.finetune, study.reweighting) if correction in FINE_TUNED else None
         model = longer if correction == "extra-epochs" else base
         for method in study.methods(correction):
@@ -109,14 +114,14 @@ def _jobs(bench: Bench, store: Store) -> Iterator[Job]:
                 "target_value": shift.value,
                 "correction": correction,
                 "estimator": method,
+                "change": change,
             }
-            path = store.path(
-                "trial", origin, shift, study.data.target_rows, correction, method, finetune
-            )
+            recipe = origin, shift, study.data.target_rows, correction, method, finetune
+            path = store.path("trial", *recipe, *[change] * (change != "none"))
             yield Job(
                 "trials",
                 path,
-                partial(_trial, bench, model, shift, correction, method),
+                partial(_trial, bench, model, shift, correction, method, change),
                 columns | trial,
             )
     for pattern in study.stream.patterns:
@@ -132,8 +137,8 @@ def _train(bench: Bench, start: Path | None) -> State:
     return {"model": bench.fit(bench.study.finetune, load_entry(start)["model"])}
 
 
-def _trial(bench: Bench, model: Path, shift: Shift, correction: str, method: str | None) -> State:
-    return {"rows": [run_trial(bench, load_entry(model)["model"], shift, correction, method).row()]}
+def _trial(bench: Bench, model: Path, *trial: Any) -> State:
+    return {"rows": [run_trial(bench, load_entry(model)["model"], *trial).row()]}
 
 
 def _stream(bench: Bench, model: Path, pattern: str) -> State:

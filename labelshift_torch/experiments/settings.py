@@ -14,12 +14,19 @@ Correction = Literal[
     "extra-epochs",
     "reweighted",
     "corrected",
+    "adapted",
     "retrained",
     "true-weights",
     "commonest",
 ]
+Change = Literal["none", "noise", "blur", "contrast", "jpeg", "tint"]
 # The corrections that estimate, with the defaults of the callback and of `estimate`.
-DEFAULT_ESTIMATORS = {"reweighted": "bbse", "corrected": "auto", "retrained": "auto"}
+DEFAULT_ESTIMATORS = {
+    "reweighted": "bbse",
+    "corrected": "auto",
+    "adapted": "auto",
+    "retrained": "auto",
+}
 USUAL_CORRECTIONS: tuple[Correction, ...] = (
     "unweighted", "extra-epochs", "reweighted", "corrected", "true-weights", "commonest",
 )  # fmt: skip
@@ -155,6 +162,7 @@ class Study:
         network: The built-in network, unless `module` is given.
         source: Shifts of the training and validation rows. Each trains its own base model.
         target: Shifts of the target rows.
+        changes: Changes of the target's images. Each meets each target.
         estimators: Names that `method=` takes. With none, each correction uses its default.
         seeds: How many seeds, counting from 0, or a list of them.
         output: The folder for results. Null means results/NAME for NAME.yaml.
@@ -168,6 +176,7 @@ class Study:
     reweighting: Reweighting = field(default_factory=Reweighting)
     source: list[Sweep] = field(default_factory=list)
     target: list[Sweep] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=lambda: ["none"])
     stream: Stream = field(default_factory=Stream)
     estimators: list[str] = field(default_factory=list)
     corrections: list[Correction] = field(default_factory=lambda: list(USUAL_CORRECTIONS))

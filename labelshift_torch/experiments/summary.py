@@ -4,7 +4,7 @@ import pandas as pd
 
 COLUMNS = [
     "seed", "source", "source_value", "target", "target_value", "correction", "estimator",
-    "accuracy", "accuracy_seen", "mix_error", "seconds",
+    "accuracy", "accuracy_seen", "mix_error", "seconds", "change",
 ]  # fmt: skip
 SHIFT_NAMES = {
     "tweak-one": "ρ={:g}",
@@ -23,7 +23,9 @@ def labelled(table: pd.DataFrame) -> pd.DataFrame:
     """The table with a readable name for each row's `method` and `shift`."""
     methods = table["correction"] + (" (" + table["estimator"].astype("string") + ")").fillna("")
     sides = table[["source", "source_value", "target", "target_value"]].itertuples(index=False)
-    return table.assign(method=methods, shift=[_shift_name(*side) for side in sides])
+    changes = [f", {name}" * (name != "none") for name in table["change"]]
+    names = [_shift_name(*side) + change for side, change in zip(sides, changes, strict=True)]
+    return table.assign(method=methods, shift=names)
 
 
 def summarise(table: pd.DataFrame) -> str:

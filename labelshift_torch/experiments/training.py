@@ -2,18 +2,21 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, seed_everything
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.inputs import as_scores
+from ..engine.adapt import adapt
+from ..results.estimate import Estimate
 from . import datasets
 from .batches import Batches
 from .classifier import Classifier
@@ -23,6 +26,7 @@ from .settings import Phase, Shift, Study
 from .splits import Splits, class_mix, split
 
 State = dict[str, Tensor]
+Convert = Callable[[Any], Any]  # a batch, to the Trainer's precision
 
 
 def load_data(study: Study) -> datasets.Data:
@@ -82,15 +86,41 @@ class Bench:
 
     def logits(self, state: State | None, *row_sets: np.ndarray) -> list[Tensor]:
         """The model's outputs on the CPU, for each set of rows. A repeated row runs once."""
-        rows, inverse = np.unique(np.concatenate(row_sets), return_inverse=True)
+        with self._evaluating(state) as (module, convert):
+            return self._outputs(module, convert, row_sets)
+
+    def adapted(
+        self, state: State, target: np.ndarray, method: str, *row_sets: np.ndarray
+    ) -> tuple[Estimate, list[Tensor]]:
+        """What `adapt` estimates for the `target` rows, and its outputs as `logits` gives them."""
+        with self._evaluating(state) as (module, convert), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "labelshift_torch: the target is not")
+            model = adapt(
+                module,
+                list(map(convert, Batches(self.data, self.splits.validation, self.device))),
+                list(map(convert, Batches(self.data, target, self.device, labelled=False))),
+                self.train_prior,
+                method=method,
+                seed=self.seed,
+            )
+            return model.estimate, self._outputs(model, convert, row_sets)
+
+    @contextmanager
+    def _evaluating(self, state: State | None) -> Iterator[tuple[nn.Module, Convert]]:
         with _quiet():
             precision = build_trainer(self.study.trainer, 1).precision_plugin
         module = (
             precision.convert_module(self._module(self.study.train, state)).to(self.device).eval()
         )
         with torch.no_grad(), precision.forward_context():
-            batches = Batches(self.data, rows, self.device, labelled=False)
-            outputs = [module(precision.convert_input(x)) for x in batches]
+            yield module, precision.convert_input
+
+    def _outputs(
+        self, module: nn.Module, convert: Convert, row_sets: Sequence[np.ndarray]
+    ) -> list[Tensor]:
+        rows, inverse = np.unique(np.concatenate(row_sets), return_inverse=True)
+        batches = Batches(self.data, rows, self.device, labelled=False)
+        outputs = [module(convert(x)) for x in batches]
         scores = torch.cat([as_scores(output, "the module's output") for output in outputs])
         if not scores.isfinite().all():
             raise ValueError(f"training diverged for seed {self.seed}; lower the learning rate")

@@ -1,7 +1,7 @@
 """One trial: a base model meets one target, and one correction is scored."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ..integrations.lightning.fixed_weights import FixedWeights
 from ..results.arrays import estimate
 from ..results.estimate import Estimate
 from .batches import Batches
+from .changes import changed
 from .settings import Shift
 from .splits import accuracy_under, class_mix
 from .training import Bench, State
@@ -42,23 +43,33 @@ class Outcome:
 
 
 def run_trial(
-    bench: Bench, model: State, shift: Shift, correction: str, method: str | None
+    bench: Bench,
+    model: State,
+    shift: Shift,
+    correction: str,
+    method: str | None,
+    change: str = "none",
 ) -> Outcome:
     """Apply `correction` to `model`. For `extra-epochs`, `model` has had those epochs already."""
     started = time.perf_counter()
+    test_rows = np.flatnonzero(bench.data.is_test)
+    bench = replace(bench, data=changed(bench.data, change, test_rows, bench.seed))
     study, data, splits = bench.study, bench.data, bench.splits
     mix = shift.mix(data.num_classes, bench.seed, "target")
     if mix is None:
         mix = torch.from_numpy(bench.train_prior)
     target = splits.draw_target(data, mix, study.data.target_rows, bench.seed)
     true_mix, found = class_mix(data, target), None
+    scores: list[Tensor]
 
     if correction == "reweighted":
-        callback = reweighting_callback(bench, target, method or "bbse")
+        callback = reweighting_callback(bench, target, method or "bbse", change)
         model, found = bench.fit(study.finetune, model, [callback]), callback.estimate
     elif correction == "true-weights":
         true_weights = FixedWeights(true_mix / bench.train_prior, study.reweighting.reweight)
         model = bench.fit(study.finetune, model, [true_weights])
+    elif correction == "adapted":
+        found, scores = bench.adapted(model, target, method or "auto", splits.held_out, target)
     elif method is not None:
         validation, unlabelled = bench.logits(model, splits.validation, target)
         found = estimate(
@@ -73,12 +84,11 @@ def run_trial(
         if correction == "retrained":
             model = bench.fit(study.train, None, [FixedWeights(found.weights)])
 
-    scores: list[Tensor]
     if correction == "commonest":
         scores = [
             torch.from_numpy(true_mix).expand(len(rows), -1) for rows in (splits.held_out, target)
         ]
-    else:
+    elif correction != "adapted":
         scores = bench.logits(model, splits.held_out, target)
     if correction == "corrected" and found is not None:
         scores = [found.correct(each) for each in scores]
@@ -89,7 +99,9 @@ def run_trial(
     return Outcome(unseen, seen, true_mix, found, time.perf_counter() - started)
 
 
-def reweighting_callback(bench: Bench, target: np.ndarray, method: str) -> LabelShiftCallback:
+def reweighting_callback(
+    bench: Bench, target: np.ndarray, method: str, change: str = "none"
+) -> LabelShiftCallback:
     return LabelShiftCallback(
         target=Batches(bench.data, target, bench.device, labelled=False),
         method=method,
@@ -97,6 +109,6 @@ def reweighting_callback(bench: Bench, target: np.ndarray, method: str) -> Label
         shrink=bench.study.reweighting.shrink,
         train_prior=bench.train_prior,
         class_names=bench.data.class_names,
-        check="off",  # label shift holds by construction
+        check="off" if change == "none" else "hold",  # with none, label shift holds
         seed=bench.seed,
     )

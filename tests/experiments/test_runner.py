@@ -49,13 +49,13 @@ def test_a_whole_study_reaches_the_bayes_accuracy(config, study, capsys, device)
     assert set(means["size"]) == {2}
     for name in ("unweighted", "extra-epochs"):
         assert means["mean"][name] == pytest.approx(bayes_accuracy([1, 1, 1]), abs=0.06)
-    for name in ("reweighted", "corrected", "retrained", "true-weights"):
+    for name in ("reweighted", "corrected", "adapted", "retrained", "true-weights"):
         assert means["mean"][name] == pytest.approx(bayes_accuracy([8, 1, 1]), abs=0.03)
     assert means["mean"]["commonest"] == pytest.approx(0.8, abs=1e-3)
     assert table["mix_error"].max() < 0.15
 
     printed = capsys.readouterr()
-    assert "14/14" in printed.err
+    assert "16/16" in printed.err
     assert (out / "summary.md").read_text(encoding="utf-8") in printed.out
     assert f"{means['mean']['corrected']:.3f} ± {means['std']['corrected']:.3f}" in printed.out
     assert read_study(out / "config.yaml") == study(*overrides)
@@ -64,6 +64,16 @@ def test_a_whole_study_reaches_the_bayes_accuracy(config, study, capsys, device)
         "accuracy-tweak-one",
         "mix-error-tweak-one",
     }
+
+
+def test_changed_images_reach_only_the_target_and_adapt_undoes_them(tmp_path):
+    overrides = ["--seeds=1", "--train.epochs=1", "--data.noise=0", "--train.batch_size=16"]
+    overrides += ["--changes=[none, blur]", "--corrections=[unweighted, adapted]"]
+    study = read_study(ROOT / "configs/digits-changes.yaml", [*overrides, f"--output={tmp_path}"])
+    accuracy = run_study(study).set_index(["change", "correction"])["accuracy"]
+    assert accuracy["blur", "unweighted"] < accuracy["none", "unweighted"] - 0.02
+    assert accuracy["blur", "adapted"] > accuracy["blur", "unweighted"] + 0.02
+    assert "ρ=0.5, blur" in (tmp_path / "summary.md").read_text(encoding="utf-8")
 
 
 def test_only_what_a_change_touches_is_redone(config, study):

@@ -1,5 +1,6 @@
 """Runs every distributed case in one group of processes, and saves each rank's results."""
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, Weighte
 import labelshift_torch as ls
 from labelshift_torch.estimators.names import METHODS
 
+from . import changed_inputs as camera
 from .helpers import SHIFTED, Classifier, loader, network, new_callback, parameters, rows, trainer
 
 # No size divides by 2 or by 3. Validation is sorted, so that ranks see different classes.
@@ -114,6 +116,12 @@ def run_cases(**options):
     logits = model.eval()(TARGET[run.global_rank :: run.world_size])
     gap = (predicted - callback.correct(logits)).abs().max()
     results["trained"] += [parameters(model), gap]
+
+    model, val = Classifier(lr=0), loader(*camera.VAL, batch_size=200)
+    model.model, target = copy.deepcopy(camera.trained()), loader(camera.CHANGED, batch_size=200)
+    run, callback = case("aligned", model, val=val, fit=False, target=target)
+    accuracy = camera.accuracy(callback.export(model)(camera.CHANGED))
+    results["aligned"] += [torch.cat([*callback.reweighter.maps.buffers()]), accuracy]
     return run.global_rank, results
 
 

@@ -37,12 +37,15 @@ def test_ranks_agree_with_one_process(ranks, launcher, alone, tmp_path):
     assert alone["21 rows"][1].tolist() == [21, 211]
     assert alone["time first"][1].tolist() == [95, 210]
     for ours in results:
-        for name in alone.keys() - {"trained"}:
+        for name in alone.keys() - {"trained", "aligned"}:
             torch.testing.assert_close(
                 ours[name], alone[name], atol=1e-5, rtol=0, msg=lambda m, n=name: f"{n}: {m}"
             )
         torch.testing.assert_close(ours["trained"][:3], results[0]["trained"][:3], atol=0, rtol=0)
         assert ours["trained"][3] < 1e-4
+        torch.testing.assert_close(ours["aligned"], results[0]["aligned"], atol=0, rtol=0)
+        torch.testing.assert_close(ours["aligned"][:3], alone["aligned"][:3], atol=0.1, rtol=0)
+        assert ours["aligned"][3] > 0.9
 
 
 def test_the_estimate_returns_from_spawned_workers():

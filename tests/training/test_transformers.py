@@ -125,3 +125,20 @@ def test_two_processes_equal_one(tmp_path):
     alone = results(tmp_path, 1)
     for rank in range(2):
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), alone, atol=1e-3, rtol=0)
+
+
+def test_changed_images_are_aligned_for_predict(tmp_path):
+    def images(rows, gain=1.0, offset=0.0):
+        pixels = gain * rows[0][:, :, None, None].expand(-1, -1, 2, 2) + offset
+        return [{"pixel_values": x, "labels": y} for x, y in zip(pixels, rows[1], strict=True)]
+
+    trainer, clean = new_trainer("image", tmp_path), rows(600, SHIFTED, 3, spread=4)
+    trainer.eval_dataset = images(rows(600, seed=2, spread=4))
+    predicted = []
+    for target in (images(clean), images(clean, 0.5, -2.0)):
+        callback = ls.TransformersCallback(trainer, target, "auto", False, True)
+        trainer.add_callback(callback)
+        predicted.append(trainer.predict(target).predictions.argmax(1))
+        trainer.remove_callback(callback)
+    assert callback.estimate.verdict == "input_shift"
+    assert (predicted[0] == predicted[1]).mean() > 0.9
