@@ -4,6 +4,6 @@ network: mlp
 train: {epochs: 4, learning_rate: 0.002}
 target:
   - {kind: tweak-one, values: [0.5]}
-changes: [none, blur, contrast, jpeg]
+changes: [none, blur, contrast]
 corrections: [unweighted, corrected, adapted]
-seeds: 3
+seeds: 2
