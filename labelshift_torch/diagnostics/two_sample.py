@@ -18,8 +18,12 @@ def two_sample_test(
     suspected = None
     if source.num_classes > SKETCH_WIDTH:
         # A sketch blurs small changes to many classes, so half of the rows point them out first.
+        counts = source.label_counts()
         (before, source), (after, target) = halves(source, seed), halves(target, seed + 1)
         old, new = features.mean_output(before), features.mean_output(after)
+        if counts.var() < counts.mean() / 2:  # even by design, so a half's unevenness is no sign
+            weights = (counts / before.label_counts())[before.labels].to(before.values)
+            old = before.column_sums(before.values.exp(), weights / weights.sum())
         suspected = ((new - old) / (new + old + 2 / (len(before) + 1))).float()
     rows, n, m = features.pooled(source, target), len(source), len(target)
     probs = rows.values.exp()
@@ -28,6 +32,9 @@ def two_sample_test(
     sureness -= sureness.mean(0)
     sums = _permuted_sums(torch.cat([outputs, sureness], 1), n, seed + 2)
     by_class, by_confidence = sums.split([outputs.shape[1], sureness.shape[1]])
+    if suspected is not None:
+        # The halves of a stratified set err in opposite ways, so only the suspected way counts.
+        by_class[-1].clamp_(max=0)
     statistics = torch.stack(
         [
             _mahalanobis(by_class, outputs),  # many classes moved

@@ -11,6 +11,7 @@ from labelshift_torch.diagnostics.shift_tests import MOST_ROWS
 from labelshift_torch.diagnostics.two_sample import _permuted_sums
 
 from ..streaming.world import World
+from ..synthetic import shifted
 
 TESTS = pytest.mark.parametrize("test", [ls.detect_shift, ls.check_label_shift])
 
@@ -249,3 +250,15 @@ def test_bad_input_is_refused(test):
     ):
         with pytest.raises(ValueError, match=message):
             test(*arguments)
+
+
+@pytest.mark.parametrize("concentration", [None, 4.0])
+def test_a_balanced_validation_set_of_many_classes_neither_alarms_nor_hides(concentration):
+    mix = (
+        np.random.default_rng(0).dirichlet([concentration] * 300)
+        if concentration
+        else [1 / 300] * 300
+    )
+    problems = (shifted(mix, 3000, separation=5, seed=seed) for seed in range(3))
+    rejections = [ls.detect_shift(*problem.arrays).rejects for problem in problems]
+    assert rejections == [bool(concentration)] * 3
