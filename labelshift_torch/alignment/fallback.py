@@ -4,11 +4,10 @@ import math
 from dataclasses import replace
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 from ..core.rows import DENSE_CLASSES, Rows
-from ..diagnostics.samples import at_most, random_order
+from ..diagnostics.samples import at_most, evenly
 from ..diagnostics.shift_tests import LEVEL, ShiftTest
 from ..estimators.base import Evidence, Posterior
 from .explanation import Explanation
@@ -112,18 +111,6 @@ def _aligned(
         return JointFit(Affine.identity(unaligned.rows_mix), unaligned, test.distance)
     evidence, classes = scorer.evidence, source.num_classes
     limit = max(CLASS_ROWS * classes, min(FIT_ROWS, FIT_VALUES // classes))
-    source, target = _evenly(source, limit, evidence.seed), at_most(target, limit, evidence.seed)
+    source, target = evenly(source, limit, evidence.seed), at_most(target, limit, evidence.seed)
     tables = scorer.table(source), scorer.labels(source), scorer.table(target)
     return fit_jointly(*tables, unaligned.rows_mix, evidence)
-
-
-def _evenly(source: Rows, limit: int, seed: int) -> Rows:
-    """About `limit` random rows, with the large classes thinned first."""
-    if len(source) <= limit or source.labels is None:
-        return source
-    counts, order = source.label_counts(), random_order(len(source), seed, source.values.device)
-    sizes = counts.sort().values
-    most = ((limit - sizes.cumsum(0) + sizes) / torch.ones_like(sizes).cumsum(0).flip(0)).max()
-    labels, places = source.labels[order].sort(stable=True)
-    rank = torch.arange(len(source), device=labels.device) - (counts.cumsum(0) - counts)[labels]
-    return source[order[places[rank < most]]]

@@ -18,6 +18,7 @@ from ..core.rows import Rows, RowSample
 from ..decisions.group_mixes import GroupedRows, Information, group_mixes
 from ..decisions.group_tests import label_shift_tests, shift_tests
 from ..decisions.posteriors import Posteriors
+from ..diagnostics.samples import evenly
 from ..estimators.base import Evidence, Fit, Noise, Posterior
 from ..estimators.maximum_likelihood import Auto
 from .estimate import Estimate
@@ -27,6 +28,7 @@ from .plan import ALL_ROWS, ALL_VALUES
 from .statistics import fitted
 
 MOST_CELLS = 2**24  # groups × classes
+VALIDATION_ROWS = 5000  # behind a group's performance and sets, which each read them all
 
 
 @plain_torch()
@@ -168,6 +170,8 @@ class _Solved:
         self._mixes = group_mixes(grouped, Information.of(target), beliefs.mix, effects[1])
         self.checks = label_shift_tests(grouped, target, validation, self._mixes, effects)
         self._tests = shift_tests(grouped, validation, evidence.source_prior, effects)
+        limit = max(VALIDATION_ROWS, 20 * rows.num_classes)
+        self._validation = evenly(validation.rows, limit, evidence.seed)
         # The validation rows' noise is a group's own where its mix is unlike the pooled one.
         from_validation = (self._mixes.population**2 / evidence.effective_counts.clamp(min=1)).sum(
             1
@@ -188,6 +192,7 @@ class _Solved:
         if self.checks[place].rejects:  # it is unlike the others, so it has nothing to borrow
             return _estimated(base, rows, size)
         evidence = _evidence_for(base, rows, size)
+        evidence = replace(evidence, rows=(self._validation, evidence.target))
         own, mix, variance = (part[place, evidence.known] for part in self._mixes)
         own, mix = own / own.sum(), mix / mix.sum()
         noise = Noise(own, self._validation_variance[place, evidence.known], variance)
