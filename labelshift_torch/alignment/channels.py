@@ -12,9 +12,6 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core.storage import State
 
-# Pooling or an activation may lie between these and the convolution before them.
-NORMS = (nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm)
-
 
 class Site(NamedTuple):
     """The output of the submodule `name`, or its input."""
@@ -23,22 +20,16 @@ class Site(NamedTuple):
     is_input: bool
 
 
-def _has_weight_matrix(layer: nn.Module) -> bool:
+def has_weight_matrix(layer: nn.Module) -> bool:
     """Convolutions and linear layers, whichever library defines them."""
     weight = getattr(layer, "weight", None)
     is_lookup = isinstance(layer, (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm))
     return isinstance(weight, Tensor) and weight.ndim > 1 and not is_lookup
 
 
-def is_mapped(layer: nn.Module) -> bool:
-    return _has_weight_matrix(layer) or isinstance(layer, NORMS)
-
-
 def channel_dim(layer: nn.Module, values: Tensor) -> int | None:
     """Of `values` that go into or come out of `layer`; None if there is no telling."""
-    if isinstance(layer, NORMS):
-        return 1
-    if _has_weight_matrix(layer):
+    if has_weight_matrix(layer):
         return 1 if getattr(layer, "weight").ndim > 2 else -1  # noqa: B009
     if values.ndim == 3:  # either end may be a length, which changes between batches
         return None

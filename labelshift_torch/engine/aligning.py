@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..alignment.channel_moments import Expected, MomentSums, channel_moments, fitted_map
-from ..alignment.channels import ChannelMaps, Site, channel_dim, hooked, is_mapped
+from ..alignment.channels import ChannelMaps, Site, channel_dim, has_weight_matrix, hooked
 from ..core.numerics import plain_torch
 from ..discovery.reader import ScoredRows
 from ..results.estimate import Estimate
@@ -165,7 +165,7 @@ class Aligner:
 
 
 class _Probe:
-    """Finds the sites: the first input and each layer that `is_mapped`, but for the last.
+    """Finds the sites: the first input and each layer with a weight matrix, but for the last.
 
     A site must run exactly once in every batch, and have a row for each example.
     """
@@ -174,7 +174,7 @@ class _Probe:
         self._layers = {
             n: m for n, m in layers.items() if not isinstance(m, torch.jit.ScriptModule)
         }
-        self._sites = [Site(n, False) for n, m in self._layers.items() if is_mapped(m)]
+        self._sites = [Site(n, False) for n, m in self._layers.items() if has_weight_matrix(m)]
         self._sites += [Site(n, True) for n, m in self._layers.items() if not any(m.children())]
         self.dims: dict[Site, int] = {}
         self._widths: dict[Site, int] | None = None
