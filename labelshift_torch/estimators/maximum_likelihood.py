@@ -1,5 +1,6 @@
 """Estimators that calibrate the classifier and use the likelihood of every target row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -8,12 +9,16 @@ import torch
 from torch import Tensor
 
 from ..calibration.fit import KINDS, FittedCalibration, fit_parameters
+from ..core import squares
 from ..core.inputs import check_choice
 from ..core.rows import TOP_SCORES
 from ..solvers.mixture import Mixture
-from .base import Evidence, Fit
+from .base import Evidence, Fit, Noise
+from .confusion import BBSE
 from .posterior_equations import PosteriorEquations
 from .shrinkage import posterior_mix
+
+BLIND = 1.0  # a variance at which a measurement of a share, which lies in [0, 1], says nothing
 
 
 def _calibrated(evidence: Evidence, kind: str) -> tuple[FittedCalibration, Mixture]:
@@ -115,9 +120,14 @@ class Auto:
         calibration, mixture = _calibrated(evidence, "shrunk")
         equations = PosteriorEquations(evidence, calibration, mixture)
         start = _interior_start(evidence, mixture)
-        posterior = posterior_mix(equations.noise(start, lean_on_calibration=True), evidence)
+        measured = equations.noise(start, lean_on_calibration=True)
         # Intervals must hold for each class, also one for which either prior is wrong.
-        noise = partial(equations.noise, start, lean_on_calibration=False)
+        noise: Noise | Callable[[], Noise] = partial(equations.noise, start, False)
+        if evidence.soft is not None and squares.diagonal(measured.covariance).mean() > BLIND:
+            # A class may show in scores other than its own, which the calibration then flattens.
+            moments = BBSE().fit(evidence).noise
+            measured = noise = moments() if callable(moments) else moments
+        posterior = posterior_mix(measured, evidence)
         converged = calibration.converged and posterior.converged
         return Fit(posterior.rows_mix, converged, noise, posterior=posterior)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import log_softmax
 
 import labelshift_torch as ls
@@ -153,3 +154,16 @@ def test_a_weak_models_long_tail_shows_in_five_rows_a_class():
         val = trained_on(prior, np.random.default_rng(seed), labels, 0.7)
         implied = ls.estimate(val, labels, val, "bbse").findings.implied_mix
         assert implied is not None and distance(implied, prior) < 0.1  # an even mix is at 0.2
+
+
+def test_a_class_that_shows_only_in_other_classes_scores_is_found():
+    """An untrained layer: no score favours its own class, so calibration flattens them all."""
+    generator = torch.Generator().manual_seed(7)
+    centres, layer = torch.randn(2, 100, 100, generator=generator)
+    spectrum, labels = 0.3 / torch.arange(1, 101.0), torch.arange(100).repeat(50)
+    val, _, target = (
+        (centres[y] + torch.randn(len(y), 100, generator=generator)) * spectrum @ layer
+        for y in (labels, labels, torch.cat([labels, torch.full((5000,), 7)]))
+    )
+    found = ls.estimate(val, labels, target, train_prior=torch.ones(100))
+    assert found.weights[7].item() == pytest.approx(50.5, rel=0.15)
