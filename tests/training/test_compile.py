@@ -35,6 +35,8 @@ LOSSES = {
 
 @pytest.mark.parametrize(("name", "whole"), [*((name, True) for name in LOSSES), ("module", False)])
 def test_compiled_training_and_prediction(name, whole):
+    if whole and torch.__version__ < "2.7":
+        pytest.skip("torch 2.6 breaks the graph at a wrapped forward in validation_step")
     torch.compiler.reset()
     graphs = []
 
