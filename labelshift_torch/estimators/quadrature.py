@@ -39,7 +39,8 @@ class Measurement(NamedTuple):
         parts = varying * torch.stack([noise.own_part, 1 - noise.own_part])
         # Noise that is as large as the share is a failure to measure it, whatever the share is.
         parts = parts.minimum(sizes / 2)
-        return cls(mean, variance, variance - parts.sum(0), *parts / sizes, noise.at)
+        own, others = parts / sizes
+        return cls(mean, variance, variance - parts.sum(0), own, others, noise.at)
 
     def variance_at(self, shares: Tensor) -> Tensor:
         """For true shares [k, n]. A class's validation rows matter as far as it is present.
