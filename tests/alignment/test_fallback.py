@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import labelshift_torch as ls
-from labelshift_torch.alignment.fallback import _evenly, explain_rejected
+from labelshift_torch.alignment.fallback import explain_rejected
 from labelshift_torch.alignment.scoring import Scorer
 from labelshift_torch.cli import main
 from labelshift_torch.core.rows import Rows
+from labelshift_torch.diagnostics.samples import evenly
 from labelshift_torch.diagnostics.shift_tests import ShiftTest
 from labelshift_torch.plots import new_figure
 
@@ -78,7 +79,7 @@ def test_degenerate_targets_get_a_finite_and_cautious_answer(odd):
 
 def test_a_large_source_keeps_every_row_of_its_rare_classes():
     labels = torch.arange(3).repeat_interleave(torch.tensor([5000, 7, 300]))
-    kept = _evenly(Rows(torch.zeros(len(labels), 3), 3, labels=labels), 207, seed=0)
+    kept = evenly(Rows(torch.zeros(len(labels), 3), 3, labels=labels), 207, seed=0)
     assert kept.labels.bincount().tolist() == [100, 7, 100]
 
 
