@@ -377,7 +377,8 @@ def test_resuming_equals_an_unbroken_run(settings, tmp_path):
     fit(whole, unbroken, saving, enable_checkpointing=True, max_epochs=4)
     model, callback = Classifier(), new_callback(**settings)
     path = tmp_path / "epoch=0.ckpt"
-    trainer(callback, max_epochs=4).fit(model, Data(), ckpt_path=path, weights_only=True)
+    assert "LabelShiftCallback" in torch.load(path, weights_only=True)["callbacks"]
+    trainer(callback, max_epochs=4).fit(model, Data(), ckpt_path=path)
     assert_close(callback.history, unbroken.history, 1e-9)
     assert torch.equal(parameters(model), parameters(whole))
 
