@@ -129,7 +129,8 @@ def test_two_processes_equal_one(tmp_path):
 
 def test_changed_images_are_aligned_for_predict(tmp_path):
     def images(rows, gain=1.0, offset=0.0):
-        pixels = gain * rows[0][:, :, None, None].expand(-1, -1, 2, 2) + offset
+        # The class lies in a pattern. In the channels' means, an offset would look like a new mix.
+        pixels = gain * rows[0].view(-1, 1, 2, 2).expand(-1, 4, -1, -1) + offset
         return [{"pixel_values": x, "labels": y} for x, y in zip(pixels, rows[1], strict=True)]
 
     trainer, clean = new_trainer("image", tmp_path), rows(600, SHIFTED, 3, spread=4)
