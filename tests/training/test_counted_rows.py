@@ -22,7 +22,8 @@ from .helpers import (
     rows,
     validated,
 )
-from .test_wiring import PerPosition, Steps
+from .test_positions import PerPosition
+from .test_wiring import Steps
 
 geometric = pytest.importorskip("torch_geometric")
 Data, HeteroData = geometric.data.Data, geometric.data.HeteroData
