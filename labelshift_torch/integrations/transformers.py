@@ -255,7 +255,10 @@ class TransformersCallback(Adapter, TrainerCallback):
         ):
             metrics = run()
         if estimates:
-            self._end_validation() if self._capture is not None else self._validate_alone()
+            if self._capture is None:
+                self._validate_alone()
+            else:
+                self._end_validation()
             metrics.update({f"eval_{key}": value for key, value in self._log().items()})
         return metrics
 
