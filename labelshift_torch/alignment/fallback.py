@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from ..core.rows import DENSE_CLASSES, Rows
-from ..diagnostics.samples import at_most, evenly
+from ..core.samples import at_most, evenly
 from ..diagnostics.shift_tests import LEVEL, ShiftTest
 from ..estimators.base import Evidence, Posterior
 from .explanation import Explanation

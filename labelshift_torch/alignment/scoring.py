@@ -10,7 +10,7 @@ from torch import Tensor
 from ..calibration.map import Calibration
 from ..core.numerics import piece_rows
 from ..core.rows import Rows
-from ..diagnostics.samples import at_most
+from ..core.samples import at_most
 from ..estimators.base import Evidence
 from .features import centred
 

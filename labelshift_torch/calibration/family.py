@@ -1,17 +1,19 @@
 """The calibration maps of one kind as a model that is linear in its parameters."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import threshold_
 
 from ..core.inputs import IMPOSSIBLE
-from ..core.numerics import as_working_table, exp_in_place, piece_rows
+from ..core.numerics import as_working_table, exp_in_place, piece_rows, top_two
 from ..core.rows import Rows
 from ..solvers.likelihood import Likelihood
-from .map import Calibration, bent, floored
+from .map import Calibration, bent
 
 NONLINEAR = ("shrunk", "vector")  # the maps that depend on how a row is normalised
 MIXING_CLASSES = 24  # a full matrix has K² parameters, and so a Hessian of K⁴
@@ -69,12 +71,12 @@ class Family:
         zero = lowest.double().clamp(max=-16)  # float32 gives a zero about there
         # A map that is linear in the scores takes up any error in their standard scale.
         sample = rows[:: -(-len(rows) // (SAMPLE_ROWS if kind in NONLINEAR else 256))]
-        margin = sample.values.clamp(min=zero).topk(2).values.double().diff().mean().neg()
+        margin = torch.sub(*top_two(sample.values.clamp(min=zero))).mean(dtype=torch.float64)
         sharpness = (STANDARD_MARGIN / margin).where(margin > 1e-7, 1)
         family = cls(kind, rows.num_classes, rows.top is not None, zero, sharpness)
         if kind != "shrunk" or rows.num_classes > MIXING_CLASSES:
             return family
-        shape = _centred(bent(family.scores(sample).double()))
+        shape = _centred(bent(family.scores(sample, family.table(sample)).double()))
         size = shape.var(0, correction=0).sum().sqrt().clamp(min=1e-6)
         return replace(family, whitening=(shape.mean(0), size))
 
@@ -97,12 +99,16 @@ class Family:
         """A bent map is not trusted below the scores that it was fitted on."""
         return self.zero if self.kind == "shrunk" else torch.full_like(self.zero, -math.inf)
 
-    def scores(self, rows: Rows) -> Tensor:
+    def table(self, rows: Rows) -> Tensor:
+        """A copy of the values, for `scores` to overwrite."""
+        return as_working_table(rows.values, max(PASSES, self.num_classes if self.whitening else 0))
+
+    def scores(self, rows: Rows, table: Tensor) -> Tensor:
         """The standardised log-probabilities."""
-        mixed = self.num_classes if self.whitening else 0
-        table = as_working_table(rows.values, max(PASSES, mixed))
-        if table.amin() <= max(IMPOSSIBLE, float(self.floor)):
-            table = floored(table, self.floor.to(table.dtype), self.zero.to(table.dtype))
+        if self.kind == "shrunk":
+            table.clamp_(min=float(self.floor))
+        else:
+            threshold_(table, IMPOSSIBLE, float(self.zero))
         table.sub_(table.amax(1, keepdim=True)).mul_(float(self.sharpness))
         if self.kind in NONLINEAR:
             ones = table.new_ones(self.num_classes)
@@ -110,12 +116,13 @@ class Family:
         return table
 
     def chunks(self, rows: Rows) -> list[Chunk]:
-        scores = self.scores(rows)
-        size = max(1024, piece_rows(scores.shape[1], scores.device))
-        return [
-            self._chunk(rows[start : start + size], scores[start : start + size])
-            for start in range(0, len(rows), size)
-        ]
+        return list(self._chunks(rows, self.table(rows)))
+
+    def _chunks(self, rows: Rows, table: Tensor) -> Iterator[Chunk]:
+        size = max(1024, piece_rows(table.shape[1], table.device))
+        for start in range(0, len(rows), size):
+            part = rows[start : start + size]
+            yield self._chunk(part, self.scores(part, table[start : start + size]))
 
     def _chunk(self, rows: Rows, scores: Tensor) -> Chunk:
         shared, features = [scores], None
@@ -142,11 +149,9 @@ class Family:
         return logs
 
     def likelihood(self, rows: Rows, parameters: Tensor) -> Likelihood:
-        table = self.scores(rows)
-        size = piece_rows(table.shape[1], table.device)
-        for start in range(0, len(rows), size):
-            part = slice(start, start + size)
-            table[part] = self.logs(self._chunk(rows[part], table[part]), parameters)
+        table = self.table(rows)
+        for chunk in self._chunks(rows, table):
+            chunk.shared[0].copy_(self.logs(chunk, parameters))
         return Likelihood.from_logs(rows, table, parameters[self.biases])
 
     def calibration(self, parameters: Tensor) -> Calibration:

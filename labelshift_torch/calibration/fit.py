@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..core import squares
 from ..core.inputs import check_choice
+from ..core.numerics import many_small_steps
 from ..core.randomness import drawn
 from ..core.rows import Rows
 from ..solvers.likelihood import Likelihood
@@ -45,10 +46,8 @@ class FittedCalibration:
 
     def count_covariance(self, rows: Rows, mix: Tensor) -> Tensor:
         """What the parameters' uncertainty adds to the sum of the posteriors of `rows` at `mix`."""
-        sample = rows[:: -(-len(rows) // SAMPLE_ROWS)]
-        found = derivatives(self.family, self.family.chunks(sample), self.parameters, mix, True)
-        response = found.hessian[-1] * (len(rows) / len(sample))
-        return squares.sandwich(response, self.prior.covariance(self.hessian))
+        found = derivatives(self.family, self.family.chunks(rows), self.parameters, mix, True)
+        return squares.sandwich(found.hessian[-1], self.prior.covariance(self.hessian))
 
 
 def fit_rows(
@@ -111,7 +110,7 @@ def _problem(
     if train_prior is None:
         train_prior = rows.label_counts() / len(rows)
     if kind == "shrunk":
-        rows = _capped(rows, max(CLASS_ROWS, SAMPLE_ROWS // rows.num_classes) * design_effect)
+        rows = enough_of_each_class(rows, design_effect)
     family, counts = Family.of(rows, kind), rows.label_counts()
     mix, prior = counts / len(rows), Prior.of(family, train_prior, applied_weights)
     chunks = family.chunks(rows)
@@ -119,9 +118,10 @@ def _problem(
     return _Objective(family, chunks, mix, totals / design_effect, design_effect), prior
 
 
-def _capped(rows: Rows, most: float) -> Rows:
-    """About `most` random rows of each class. The likelihoods do not depend on the class sizes."""
+def enough_of_each_class(rows: Rows, design_effect: float) -> Rows:
+    """With the large classes thinned at random. Likelihoods do not depend on the class sizes."""
     counts = rows.label_counts()
+    most = max(CLASS_ROWS, SAMPLE_ROWS // rows.num_classes) * design_effect
     if counts.max() <= 2 * most:
         return rows
     chance = drawn(torch.rand, len(rows), seed=0, device=counts.device)
@@ -181,6 +181,7 @@ class _Objective:
         return Derivatives(here.value + gap @ pull / 2, gradient, [*others, block])
 
 
+@many_small_steps
 def _fitted(objective: _Objective, prior: Prior) -> FittedCalibration:
     """A prior that learns starts to do so near the optimum, which a map without mixing finds."""
     parameters = prior.origin.clone()

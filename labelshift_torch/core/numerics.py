@@ -1,11 +1,15 @@
 """Where and in what precision the maths runs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 NARROW = 32  # rows shorter than this do not fill vector registers, so work runs down the columns
 
@@ -37,6 +41,21 @@ def exp_in_place(table: Tensor) -> Tensor:
     return table.mul_(1 / math.log(2)).exp2_()
 
 
+def top_two(table: Tensor) -> tuple[Tensor, Tensor]:
+    """The two largest of each row of finite `table` [n, K]. On a CPU, `topk` is far slower."""
+    best = table.amax(1, keepdim=True)
+    is_best = (table - best).sign_().add_(1)
+    others = table.sub(is_best, alpha=1e30).amax(1)
+    return best[:, 0], others.where(is_best.sum(1) == 1, best[:, 0])
+
+
+def stacked_rows(tables: Sequence[Tensor]) -> Tensor:
+    """`cat`, with narrow rows on a CPU laid out column by column."""
+    if tables[0].ndim == 2 and tables[0].shape[1] < NARROW and tables[0].is_cpu:
+        return torch.cat([table.mT for table in tables], 1).mT
+    return torch.cat(list(tables))
+
+
 def row_softmax(scores: Tensor, log: bool = False) -> Tensor:
     """The softmax, or its logarithm, of each row of `scores` [n, K]."""
     function = torch.log_softmax if log else torch.softmax
@@ -57,6 +76,14 @@ def plain_torch() -> Iterator[None]:
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+def many_small_steps(function: Callable[P, R]) -> Callable[P, R]:
+    """Skips autograd's bookkeeping, a tenth of the time of small operations.
+
+    What `function` returns is for reading only, and must not reach a user as it is.
+    """
+    return torch.inference_mode()(function)
 
 
 def _float32_products_are_exact() -> bool:

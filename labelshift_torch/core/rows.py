@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .counts import class_counts
 from .inputs import IMPOSSIBLE
-from .numerics import exp_in_place
+from .numerics import exp_in_place, stacked_rows
 
 DENSE_CLASSES = 256  # past this, a row keeps only its top scores
 TOP_SCORES = 32
@@ -29,6 +29,15 @@ def _largest(table: Tensor, count: int) -> tuple[Tensor, Tensor]:
     columns = torch.cat([members.flatten(1), columns[groups * size :].expand(len(table), -1)], 1)
     best, places = table.gather(1, columns).topk(count, sorted=False)
     return best, columns.gather(1, places)
+
+
+def _at(table: Tensor, index: Tensor | slice) -> Tensor:
+    """`table[index]` in the same layout, in under half the time."""
+    if isinstance(index, slice):
+        return table[index]
+    if table.ndim == 2 and table.stride(0) < table.stride(1):
+        return table.mT.index_select(1, index).mT
+    return table.index_select(0, index)
 
 
 @dataclass(frozen=True)
@@ -60,12 +69,12 @@ class Rows:
         return len(self.values)
 
     def __getitem__(self, index: Tensor | slice) -> "Rows":
-        return replace(
-            self,
-            values=self.values[index],
-            classes=None if self.classes is None else self.classes[index],
-            labels=None if self.labels is None else self.labels[index],
+        if isinstance(index, Tensor) and index.dtype == torch.bool:
+            index = index.nonzero()[:, 0]
+        classes, labels = (
+            None if p is None else _at(p, index) for p in (self.classes, self.labels)
         )
+        return Rows(_at(self.values, index), self.num_classes, classes, labels)
 
     @property
     def top(self) -> int | None:
@@ -129,7 +138,7 @@ def joined(parts: list[Rows]) -> Rows:
         columns = [getattr(part, name) for part in parts]
         return None if columns[0] is None else torch.cat(columns)
 
-    values = torch.cat([part.values for part in parts])
+    values = stacked_rows([part.values for part in parts])
     return Rows(values, parts[0].num_classes, join("classes"), join("labels"))
 
 

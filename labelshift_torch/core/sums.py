@@ -10,8 +10,8 @@ from .counts import class_counts
 RUNS = 16
 
 
-def _add_rows(totals: Tensor, labels: Tensor, vectors: Tensor) -> None:
-    if vectors.stride(1) == 1:
+def add_rows(totals: Tensor, labels: Tensor, vectors: Tensor) -> None:
+    if vectors.stride(-1) == 1 or vectors.ndim == 1:
         totals.index_add_(0, labels, vectors)
     else:  # narrow rows are laid out column by column, and are summed that way
         columns = totals.new_zeros(totals.shape[::-1])
@@ -37,8 +37,8 @@ class Sums:
 
     def add_source(self, vectors: Tensor, labels: Tensor) -> None:
         """`vectors` [n, K] are float64, and are overwritten."""
-        _add_rows(self.first, labels, vectors)
-        _add_rows(self.second, labels, vectors.mul_(vectors))
+        add_rows(self.first, labels, vectors)
+        add_rows(self.second, labels, vectors.mul_(vectors))
 
     def add_target(self, vectors: Tensor, mask: Tensor | None) -> None:
         if mask is not None:

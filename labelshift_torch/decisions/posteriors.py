@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.numerics import exp_in_place
 from ..core.rows import Rows
-from ..diagnostics.samples import at_most, random_order
+from ..core.samples import at_most, random_order
 
 CHUNK_VALUES, CHUNK_ROWS = 2**19, 2**13
 KEPT_CHUNKS = 4  # enough rows for a variance

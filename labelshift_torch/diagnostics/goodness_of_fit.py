@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.counts import class_counts
 from ..core.rows import Rows
+from ..core.samples import halves
 from ..solvers.likelihood import Likelihood
 from ..solvers.mixture import Mixture
 from .output_features import (
@@ -21,7 +22,6 @@ from .output_features import (
     squashed,
     whitener,
 )
-from .samples import halves
 
 # These three keep false alarms at their level in scripts/benchmark_shift_tests.py, at little cost.
 MOST_GROUPS = 128

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..core.inputs import IMPOSSIBLE
+from ..core.numerics import stacked_rows, top_two
 from ..core.rows import Rows
 
 LOWEST = -30.0  # an exact zero must not drown the other log-probabilities
@@ -15,7 +16,7 @@ def pooled(source: Rows, target: Rows) -> Rows:
     classes = None
     if source.classes is not None and target.classes is not None:
         classes = torch.cat([source.classes, target.classes])
-    values = torch.cat([source.values.float(), target.values.float()])
+    values = stacked_rows([source.values.float(), target.values.float()])
     return Rows(values.clamp_(min=_floor(source, target)), source.num_classes, classes)
 
 
@@ -47,9 +48,9 @@ def class_sums(rows: Rows, table: Tensor, place: Tensor, scale: Tensor, width: i
 def confidence(rows: Rows, probs: Tensor) -> Tensor:
     """[n, 4]: how sure each output is, whichever class it names. Corruption changes this first."""
     values = rows.values
-    best, second = values.topk(2).values.unbind(1)
+    best, second = top_two(values)
     entropy = -torch.linalg.vecdot(probs, values)
-    return torch.stack([best.exp(), entropy, best - second, values.mean(1)], 1)
+    return torch.stack([best.exp(), entropy, best - second, values.mean(1)]).mT
 
 
 def squashed(features: Tensor) -> Tensor:
@@ -74,8 +75,9 @@ def distinct_target_rows(rows: Rows, num_source: int) -> float:
     """
     mixer = torch.arange(1, rows.values.shape[1] + 1, device=rows.values.device).double().sqrt()
     keys = (rows.values * mixer).sum(1)
-    copies = keys[num_source:].unique(return_counts=True)
-    counts = copies[1].double()
-    squares = counts.where(torch.isin(copies[0], keys[:num_source]), counts**2).sum()
-    total = len(rows) - num_source
-    return max(total**2 / float(squares), min(total, FEWEST_DISTINCT))
+    values, counts = keys[num_source:].unique(return_counts=True)
+    total, pairs = len(rows) - num_source, 0
+    if len(values) < total:
+        values, counts = values[counts > 1], counts[counts > 1]
+        pairs = int((counts * (counts - 1))[~torch.isin(values, keys[:num_source])].sum())
+    return max(total**2 / (total + pairs), min(total, FEWEST_DISTINCT))

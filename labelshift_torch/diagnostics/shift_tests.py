@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.numerics import plain_torch
+from ..core.numerics import many_small_steps, plain_torch
 from ..core.randomness import drawn
 from ..core.rows import Rows
+from ..core.samples import at_most
 from ..estimators.base import thinned
 from .goodness_of_fit import mixture_test
-from .samples import at_most
 from .two_sample import two_sample_test
 
 LEVEL = 0.01  # a fit repeats the tests in every epoch, so false alarms must be rare
@@ -58,6 +58,7 @@ def check_label_shift_in_rows(
     return _run(mixture_test, source, target, seed, design_effects)
 
 
+@many_small_steps
 def _run(
     test: Callable[[Rows, Rows, int, tuple[float, float]], tuple[float, float, float]],
     source: Rows,

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..core.rows import Rows
+from ..core.samples import halves, random_order
 from . import output_features as features
-from .samples import halves, random_order
 
 SKETCH_WIDTH = 128
 TIE = 1 - 1e-4  # equal statistics must stay equal after the FFT's rounding

@@ -14,8 +14,8 @@ from ..calibration.correction import Corrector
 from ..core.classes import Classes, ClassNames
 from ..core.inputs import INPUTS, Array, as_prior, as_tensor, check_choice
 from ..core.rows import Rows
+from ..core.samples import at_most
 from ..core.storage import Record, State, moved
-from ..diagnostics.samples import at_most
 from ..discovery.host import Hints, Host
 from ..estimators.base import Estimator
 from ..estimators.names import as_estimator

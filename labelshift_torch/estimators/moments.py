@@ -1,6 +1,7 @@
 """The moment equations Cβ = μ that the confusion-matrix methods share, and their noise."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -16,19 +17,27 @@ class Moments:
 
     evidence: Evidence
     sums: Sums
-    class_means: Tensor  # [k, K]
     target_mean: Tensor  # [K]
 
     @classmethod
     def of(cls, evidence: Evidence, sums: Sums | None) -> "Moments":
         assert sums is not None
-        class_means = sums.first[evidence.known].div_(evidence.counts[evidence.known, None])
-        return cls(evidence, sums, class_means, sums.target / evidence.num_target)
+        return cls(evidence, sums, sums.target / evidence.num_target)
+
+    def _scaled_means(self, scale: Tensor | float) -> Tensor:
+        known = self.evidence.known
+        scale = scale / self.evidence.counts[known]
+        return self.sums.first.index_select(0, known).mul_(scale[:, None])
+
+    @cached_property
+    def class_means(self) -> Tensor:
+        """[k, K]."""
+        return self._scaled_means(1.0)
 
     @property
     def joint(self) -> Tensor:
         """C [K, k] under the source mix."""
-        return (self.class_means * self.evidence.known_prior[:, None]).mT
+        return self._scaled_means(self.evidence.known_prior).mT
 
     def class_variances(self) -> tuple[Tensor, Tensor]:
         """Var(p_i | y) [k, K], and the fraction that it reaches of the most that it could be.

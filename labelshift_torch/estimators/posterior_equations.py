@@ -13,8 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..calibration.fit import FittedCalibration
+from ..calibration.family import SAMPLE_ROWS
+from ..calibration.fit import FittedCalibration, enough_of_each_class
 from ..core import squares
+from ..core.numerics import many_small_steps
+from ..core.samples import at_most
 from ..solvers.likelihood import Likelihood
 from ..solvers.mixture import Mixture
 from .base import Evidence, Noise
@@ -37,19 +40,32 @@ class PosteriorEquations:
     calibration: FittedCalibration
     mixture: Mixture
 
-    @cached_property
+    @property
     def target(self) -> Likelihood:
-        return self.mixture.likelihood.in_float64()
+        return self.mixture.likelihood
 
     @cached_property
     def source(self) -> Likelihood:
         assert self.evidence.source is not None
-        return self.calibration.likelihood(self.evidence.source).in_float64()
+        return self.calibration.likelihood(self.evidence.source)
 
     @cached_property
     def counts(self) -> Tensor:
         return self.source.rows.label_counts()
 
+    @cached_property
+    def samples(self) -> tuple[Likelihood, Likelihood]:
+        """Of the source and the target, in float64: enough rows for what is smooth."""
+        effects, seed = self.evidence.kept_design_effects, self.evidence.seed
+        source = enough_of_each_class(self.source.rows, effects[0])
+        target = at_most(self.target.rows, int(SAMPLE_ROWS * effects[1]), seed)
+        first, second = (
+            (side if rows is side.rows else self.calibration.likelihood(rows)).in_float64()
+            for rows, side in ((source, self.source), (target, self.target))
+        )
+        return first, second
+
+    @many_small_steps
     def noise(self, prior: Tensor, lean_on_calibration: bool) -> Noise:
         """One Newton step from the estimate `prior` [k], and its covariance.
 
@@ -74,11 +90,12 @@ class PosteriorEquations:
 
         share, fitted = unlabelled / rows, torch.zeros_like(validation)
         if lean_on_calibration:
-            fitted = self.calibration.count_covariance(self.target.rows, mix) / rows**2
+            sample = self.samples[1].rows
+            fitted = self.calibration.count_covariance(sample, mix) * (share / len(sample)) ** 2
             fitted = _capped(fitted, share**2 * validation, squares.diagonal(matrix)[known])
         else:
             measured_part = torch.ones_like(measured_part)
-        posteriors = mix * self.target.column_sums(1 / self.target.marginal(mix))
+        posteriors = mix * self.target.column_sums(1 / self.target.marginal(mix).double())
         residual = (posteriors + self.mixture.counts) / rows - mix - share * measured_part * misfit
         validation = (1 - measured_part) ** 2 * fitted + share**2 * measured_part * validation
         matrix = squares.plus_diagonal(share * matrix, 1 - share + RIDGE)
@@ -90,9 +107,10 @@ class PosteriorEquations:
         return Noise(centre, covariances[0], covariances[1], mix[known], own_part[known])
 
     def _predicted(self, mix: Tensor, shares: tuple[Tensor, Tensor]) -> tuple[ClassMeans, Tensor]:
-        """From all rows of both sides, each counting for a class by its probability of being it."""
-        pooled = len(self.target) * mix + self.counts
-        sides = [(s, s.marginal(mix), s.marginal(pooled)) for s in (self.source, self.target)]
+        """From rows of both sides, each counting for a class by its probability of being it."""
+        source, target = self.samples
+        pooled = len(target) * mix + source.rows.label_counts()
+        sides = [(s, s.marginal(mix), s.marginal(pooled)) for s in self.samples]
 
         def total(term: Callable[[Likelihood, Tensor, Tensor], Tensor]) -> Tensor:
             return term(*sides[0]) + term(*sides[1])
@@ -111,7 +129,7 @@ class PosteriorEquations:
 
     def _measured(self, mix: Tensor, shares: tuple[Tensor, Tensor]) -> ClassMeans:
         source, sizes = self.source, self.counts.clamp(min=1)
-        own, labels = source.marginal(mix), source.rows.labels
+        own, labels = source.marginal(mix).double(), source.rows.labels
         matrix = squares.scaled(mix, source.sums_by_label(1 / own), 1 / sizes)
         second = [source.gram((share / sizes)[labels].sqrt() / own) for share in shares]
         return _class_means(matrix, second, mix, shares)

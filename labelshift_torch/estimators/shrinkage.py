@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 
 from ..calibration.training_mix import unevenness
 from ..core import squares
+from ..core.numerics import many_small_steps
 from ..core.rows import DENSE_CLASSES
 from ..solvers.simplex import solve_simplex
 from .base import Evidence, Noise, Posterior
@@ -32,10 +33,18 @@ SETTLED = 0.1  # standard deviations of the noise that a share may still move in
 
 def posterior_mix(noise: Noise, evidence: Evidence) -> Posterior:
     """The mix of least expected total variation, except that clear moves are not shrunk."""
-    seen, source, rows = noise.centre, evidence.known_prior, evidence.effective_target_rows
-    classes = len(seen)
-    if classes == 1:
-        return Posterior(seen, seen, torch.zeros_like(seen))
+    if len(noise.centre) == 1:
+        return Posterior(noise.centre, noise.centre, torch.zeros_like(noise.centre))
+    rows_mix, population, variance, settled = _propagate(noise, evidence.known_prior, evidence)
+    rows_mix, population = rows_mix / rows_mix.sum(), population / population.sum()
+    return Posterior(rows_mix, population, variance.clone(), settled)
+
+
+@many_small_steps
+def _propagate(
+    noise: Noise, source: Tensor, evidence: Evidence
+) -> tuple[Tensor, Tensor, Tensor, bool]:
+    seen, rows, classes = noise.centre, evidence.effective_target_rows, len(source)
     covariance, concentrations = _covariance(noise, rows), seen.new_tensor(CONCENTRATIONS)
     log_odds_variance = 1 / concentrations + _source_variance(evidence)[:, None]
     forgotten = 1 / (1 + (concentrations / FORGETTING) ** 2)
@@ -73,8 +82,7 @@ def posterior_mix(noise: Noise, evidence: Evidence) -> Posterior:
         part.lerp(measured.mean.maximum(part / 2).clamp(max=1), clear).maximum(least)
         for part in (rows_mix, population)
     )
-    variance = variance + mix * (1 - mix) / rows
-    return Posterior(rows_mix / rows_mix.sum(), population / population.sum(), variance, settled)
+    return rows_mix, population, variance + mix * (1 - mix) / rows, settled
 
 
 def _covariance(noise: Noise, rows: float) -> Tensor:

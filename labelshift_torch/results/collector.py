@@ -17,12 +17,12 @@ from ..core.numerics import (
     at_least_float32,
     piece_rows,
     plain_torch,
-    row_softmax,
     working_device,
 )
 from ..core.rows import Rows, RowSample
 from ..core.storage import State, moved
 from ..core.sums import Sums
+from ..core.vectors import Vectors
 from ..estimators.base import MATRIX_CLASSES, KeptRows
 from .formats import SUMS
 from .plan import Plan
@@ -30,6 +30,7 @@ from .plan import Plan
 SIDES = ("source", "target")
 SAMPLES = (*SIDES, "labelled")  # the target's labelled rows are kept apart
 MAX_WAITING_ROWS = 4096  # of one batch
+CHECKED_ROWS = 2**16  # at once: each check has a fixed cost, and wide chunks have few rows
 MAX_WAITING = 256  # batches; each costs host memory however small it is
 
 
@@ -51,7 +52,7 @@ class Collector:
         self._waiting: dict[str, list[Batch]] = {side: [] for side in SIDES}
         self._waiting_rows = dict.fromkeys(SIDES, 0)
         self._sums_are_lent = False
-        self._scratch = torch.empty(0, dtype=torch.float64, device=device)
+        self._vectors = Vectors(plan.inputs)
 
     def check_width(self, width: int, name: str) -> None:
         self.width = self.width or width
@@ -113,16 +114,18 @@ class Collector:
                 self._count(side, len(table), classes, mask)
                 return audit.scores(table, mask, probe)
         size = piece_rows(table.shape[1], self.working_device)
-        for start in range(0, len(table), size):
-            chunk = slice(start, start + size)
-            scores = table[chunk].to(self.working_device)
-            classes, counted = (
-                None if p is None else p[chunk].to(scores.device) for p in batch[1:]
-            )
+        in_place = table.device == self.working_device  # otherwise each block is a copy
+        checked = size * max(1, CHECKED_ROWS // size) if in_place else size
+        for start in range(0, len(table), checked):
+            scores, classes, counted = _rows_of(batch, start, checked, self.working_device)
             classes = self._checked_labels(side, classes, counted)
             self._count(side, len(scores), classes, counted)
-            folded = self._fold_chunk(side, *_by_label(scores, classes, counted))
-            audit.scores(scores, counted, _probe(folded))
+            block = Batch(scores, classes, counted)
+            chunks = (
+                _rows_of(block, at, size, scores.device) for at in range(0, len(scores), size)
+            )
+            probe = torch.cat([self._fold_chunk(side, *_by_label(*chunk)) for chunk in chunks])
+            audit.scores(scores, counted, _probe(probe))
 
     def _checked_labels(
         self, side: str, labels: Tensor | None, mask: Tensor | None
@@ -143,7 +146,7 @@ class Collector:
     def _fold_chunk(
         self, side: str, table: Tensor, labels: Tensor | None, mask: Tensor | None
     ) -> Tensor:
-        """Returns a table whose rows are finite where the given ones are."""
+        """Returns a number for each row, which is finite if the row is good."""
         plan = self.plan
         scores, kept = both_columns(at_least_float32(table), plan.inputs), mask
         if side == "target" and labels is not None:
@@ -154,7 +157,7 @@ class Collector:
         if plan.inputs == "features":
             rows = Rows(scores.to(torch.float32, copy=True), plan.num_classes, None, labels)
             self._sample(side, rows).add(rows, kept)
-            return rows.values.abs().amax(1, keepdim=True)
+            return rows.values.abs().amax(1)
         sample = self._samples.get(side)
         if self.sums and sample is not None and sample.highest_key < 1:
             sample.add_lazily(len(scores), kept, partial(self._rows_at, scores, labels))
@@ -163,33 +166,20 @@ class Collector:
             rows = Rows.of(log_probs.float(), plan.top, labels)
             self._sample(side, rows).add(rows, kept)
             if not self.sums:
-                return log_probs
+                return log_probs[:, 0].clone()
         if plan.hard:
             self.sums["hard"].add_predictions(scores.max(1).indices, labels, mask)
-        if scores.shape[1] < NARROW:  # float32 would round a row by its place in the batch
-            scores = self._in_float64(scores)
-        vectors = row_softmax(scores) if plan.inputs == "logits" else scores / scores.sum(1, True)
-        if plan.soft:
-            counted = vectors if vectors.dtype == torch.float64 else self._in_float64(vectors)
-            if labels is None:
-                self.sums["soft"].add_target(counted, mask)
-            else:
-                self.sums["soft"].add_source(counted, labels)
-        return vectors
+        vectors = self._vectors.of(scores)
+        probe = vectors[:, 0].clone()
+        if plan.soft and labels is None:
+            self.sums["soft"].add_target(vectors, mask)
+        elif plan.soft and labels is not None:
+            self.sums["soft"].add_source(vectors, labels)
+        return probe
 
     def _rows_at(self, scores: Tensor, labels: Tensor | None, places: Tensor) -> Rows:
         log_probs = normalised_logs(scores[places], self.plan.inputs).float()
         return Rows.of(log_probs, self.plan.top, None if labels is None else labels[places])
-
-    def _in_float64(self, table: Tensor) -> Tensor:
-        """On a CPU, fresh memory for every chunk would cost more than the sums themselves."""
-        if not table.is_cpu:
-            return table.double()
-        if len(self._scratch) < table.numel():
-            self._scratch = self._scratch.new_empty(table.numel())
-        scratch, (rows, width) = self._scratch[: table.numel()], table.shape
-        laid_out = scratch.view(width, rows).mT if width < NARROW else scratch.view(rows, width)
-        return laid_out.copy_(table)
 
     def _sample(self, side: str, rows: Rows) -> RowSample:
         if side not in self._samples:
@@ -287,20 +277,27 @@ class Collector:
             self._sample(side, rows).add_keyed(rows, keys, seen)
 
 
+def _rows_of(batch: Batch, start: int, size: int, device: torch.device) -> Batch:
+    rows = slice(start, start + size)
+    labels, mask = (None if part is None else part[rows].to(device) for part in batch[1:])
+    return Batch(batch.scores[rows].to(device), labels, mask)
+
+
 def _by_label(table: Tensor, labels: Tensor | None, mask: Tensor | None) -> Batch:
     """CPU threads split sums by label, so in this order each sums the rows in its own cache."""
-    if labels is None or not table.is_cpu or not NARROW <= table.shape[1] <= MATRIX_CLASSES:
+    threaded = table.is_cpu and torch.get_num_threads() > 1
+    if labels is None or not threaded or not NARROW <= table.shape[1] <= MATRIX_CLASSES:
         return Batch(table, labels, mask)
     # NumPy sorts 16-bit keys by radix, in a tenth of torch's time.
     order = torch.from_numpy(labels.short().numpy().argsort(kind="stable"))
     return Batch(table.index_select(0, order), labels[order], None if mask is None else mask[order])
 
 
-def _probe(folded: Tensor) -> Tensor | None:
+def _probe(values: Tensor) -> Tensor | None:
     """For `Audit.scores`. A CPU can afford to look at the total first, and search only then."""
-    if not folded.is_cpu:
-        return folded[:, 0]  # a bad row is bad in every column
-    total = folded.sum()
+    if not values.is_cpu:
+        return values
+    total = values.sum()
     return total[None] if total.isfinite() else None
 
 

@@ -15,10 +15,10 @@ from ..core.counts import class_counts
 from ..core.inputs import as_column, as_shaped, both_columns, counted_rows, normalised_logs
 from ..core.numerics import at_least_float32, piece_rows, plain_torch
 from ..core.rows import Rows, RowSample
+from ..core.samples import evenly
 from ..decisions.group_mixes import GroupedRows, Information, group_mixes
 from ..decisions.group_tests import label_shift_tests, shift_tests
 from ..decisions.posteriors import Posteriors
-from ..diagnostics.samples import evenly
 from ..estimators.base import Evidence, Fit, Noise, Posterior
 from ..estimators.maximum_likelihood import Auto
 from .estimate import Estimate

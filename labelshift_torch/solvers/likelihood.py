@@ -1,13 +1,14 @@
 """Class likelihoods of rows, and the sums over rows that likelihood methods are made of."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ..core import squares
-from ..core.numerics import exp_in_place
+from ..core.numerics import exp_in_place, piece_rows
 from ..core.rows import Rows
+from ..core.sums import add_rows
 
 SMALLEST = 1e-30  # keeps every row possible under every mix, in float32 too
 
@@ -16,7 +17,7 @@ SMALLEST = 1e-30  # keeps every row possible under every mix, in float32 too
 class Likelihood:
     """L[i, k] ∝ p(row i | class k), as `table` (laid out like `rows`) times `scale` [K].
 
-    Vectors over classes are float64; vectors over rows have the table's precision.
+    Vectors over classes are float64. Sums over rows have the precision of their weights.
     """
 
     rows: Rows
@@ -35,6 +36,17 @@ class Likelihood:
     def in_float64(self) -> "Likelihood":
         return Likelihood(self.rows, self.table.double(), self.scale)
 
+    def _chunks(self, weights: Tensor) -> Iterator[tuple[Rows, Tensor, Tensor]]:
+        """Sums over rows are taken in chunks. Over a million rows at once, float32 rounding would
+        outweigh the last steps of a solver."""
+        size = piece_rows(self.table.shape[1], self.table.device)
+        if len(weights) <= size:
+            yield self.rows, self.table.to(weights.dtype), weights
+            return
+        for start in range(0, len(weights), size):
+            part = slice(start, start + size)
+            yield self.rows[part], self.table[part].to(weights.dtype), weights[part]
+
     def marginal(self, mix: Tensor) -> Tensor:
         """Σ_k L[i, k] mix[k]: [n]."""
         weights = (self.scale * mix).to(self.table.dtype)
@@ -42,28 +54,37 @@ class Likelihood:
 
     def column_sums(self, weights: Tensor) -> Tensor:
         """Σ_i weights[i] L[i, k]: [K]."""
-        return self.rows.column_sums(self.table, weights) * self.scale
+        return _total(rows.column_sums(t, w) for rows, t, w in self._chunks(weights)) * self.scale
 
     def cubes(self, weights: Tensor) -> Tensor:
         """Σ_i weights[i] L[i, k]³: [K]."""
-        return self.rows.column_sums(self.table**3, weights) * self.scale**3
+        sums = _total(rows.column_sums(t**3, w) for rows, t, w in self._chunks(weights))
+        return sums * self.scale**3
 
     def gram(self, root_weights: Tensor) -> Tensor:
         """Σ_i root_weights[i]² L[i] L[i]ᵀ; of top-k rows, only its diagonal."""
-        table = self.table * root_weights[:, None]
-        if self.rows.top is None:
-            gram = (table.mT @ table).double()
-        else:
-            gram = self.rows.column_sums(table.square_(), torch.ones_like(root_weights)).double()
+        gram = _total(_gram(rows, t * w[:, None]) for rows, t, w in self._chunks(root_weights))
         return squares.scaled(self.scale, gram, self.scale)
 
     def sums_by_label(self, weights: Tensor) -> Tensor:
         """[k, j]: Σ weights[i] L[i, k] over the rows labelled j; of top-k rows, the diagonal."""
-        labels, classes = self.rows.labels, len(self.scale)
-        assert labels is not None
-        whole = self.rows.top is None
-        terms = (
-            self.table * weights[:, None] if whole else self.rows.at_labels(self.table) * weights
-        )
-        sums = self.scale.new_zeros(classes, *terms.shape[1:]).index_add_(0, labels, terms.double())
+        classes, whole = len(self.scale), self.rows.top is None
+        sums = self.scale.new_zeros((classes, classes) if whole else (classes,))
+        for rows, table, part in self._chunks(weights.double()):
+            assert rows.labels is not None
+            terms = table * part[:, None] if whole else rows.at_labels(table) * part
+            add_rows(sums, rows.labels, terms)
         return (sums * self.scale).t()
+
+
+def _total(parts: Iterator[Tensor]) -> Tensor:
+    total = next(parts).double()
+    for part in parts:
+        total += part
+    return total
+
+
+def _gram(rows: Rows, table: Tensor) -> Tensor:
+    if rows.top is None:
+        return table.mT @ table
+    return rows.column_sums(table.square_(), table.new_ones(len(table)))

@@ -13,8 +13,8 @@ from ..core.classes import Classes, ClassNames
 from ..core.inputs import Array, as_column, check_choice, counted_rows, shape_of
 from ..core.numerics import as_result, plain_torch, working_device
 from ..core.rows import Rows
+from ..core.samples import at_most
 from ..core.storage import PathLike, State, moved, save_state
-from ..diagnostics.samples import at_most
 from ..results.arrays import sampled
 from ..results.estimate import Estimate
 from ..results.formats import CLASSES

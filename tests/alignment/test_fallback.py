@@ -11,7 +11,7 @@ from labelshift_torch.alignment.fallback import explain_rejected
 from labelshift_torch.alignment.scoring import Scorer
 from labelshift_torch.cli import main
 from labelshift_torch.core.rows import Rows
-from labelshift_torch.diagnostics.samples import evenly
+from labelshift_torch.core.samples import evenly
 from labelshift_torch.diagnostics.shift_tests import ShiftTest
 from labelshift_torch.plots import new_figure
 

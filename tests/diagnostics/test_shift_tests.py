@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 import labelshift_torch as ls
-from labelshift_torch.diagnostics.samples import random_order
+from labelshift_torch.core.samples import random_order
 from labelshift_torch.diagnostics.shift_tests import MOST_ROWS
 from labelshift_torch.diagnostics.two_sample import _permuted_sums
 

@@ -114,3 +114,20 @@ def test_shrinkage_follows_the_noise(spread, kept):
     evidence = Evidence(400 * even, 10_000, even)
     found = posterior_mix(Noise(seen, covariance, 0 * covariance), evidence).rows_mix
     assert kept[0] < (found - even) @ (seen - even) / (seen - even).square().sum() < kept[1]
+
+
+def test_a_million_float32_rows_converge_on_the_optimum():
+    problem = shifted([0.6, 0.3, 0.095, 0.005], 2000, 1_000_000, separation=3.0)
+    found = ls.estimate(*problem.arrays, ls.MLLS(calibration="none"))
+    scores, mix = softmax(problem.target, 1), found.target_prior.numpy()
+    assert found.converged
+    np.testing.assert_allclose((1 / (scores @ mix)) @ scores / len(scores), 1, atol=2e-4)
+
+
+def test_sampling_a_long_target_leaves_the_interval_as_it_is(monkeypatch):
+    problem = shifted([0.7, 0.299, 0.001], 150_000, separation=1.5)
+    sampled = torch.stack(ls.estimate(*problem.arrays).interval())
+    monkeypatch.setattr("labelshift_torch.estimators.posterior_equations.SAMPLE_ROWS", 10**6)
+    monkeypatch.setattr("labelshift_torch.calibration.fit.SAMPLE_ROWS", 10**6)
+    whole = torch.stack(ls.estimate(*problem.arrays).interval())
+    assert ((sampled - whole).abs() < 0.05 * (whole[1] - whole[0])).all()

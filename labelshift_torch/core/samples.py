@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..core.randomness import drawn
-from ..core.rows import Rows
+from .randomness import drawn
+from .rows import Rows
 
 
 def random_order(length: int, seed: int, device: torch.device) -> Tensor:
