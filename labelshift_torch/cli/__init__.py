@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--traceback", action="store_true", help="show where an error arose")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    demo = commands.add_parser("demo", help="fine-tune under label shift on handwritten digits")
+    demo = commands.add_parser("demo", help="a new mix and a new camera, on handwritten digits")
     demo.set_defaults(command=_demo)
     demo.add_argument(
         "--seed", type=seed, default=0, help="also picks the common digit (default: 0)"

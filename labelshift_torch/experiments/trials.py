@@ -63,7 +63,16 @@ def run_trial(
     scores: list[Tensor]
 
     if correction == "reweighted":
-        callback = reweighting_callback(bench, target, method or "bbse", change)
+        callback = LabelShiftCallback(
+            target=Batches(data, target, bench.device, labelled=False),
+            method=method,
+            reweight=study.reweighting.reweight,
+            shrink=study.reweighting.shrink,
+            train_prior=bench.train_prior,
+            class_names=data.class_names,
+            check="off" if change == "none" else "hold",  # with none, label shift holds
+            seed=bench.seed,
+        )
         model, found = bench.fit(study.finetune, model, [callback]), callback.estimate
     elif correction == "true-weights":
         true_weights = FixedWeights(true_mix / bench.train_prior, study.reweighting.reweight)
@@ -97,18 +106,3 @@ def run_trial(
         for each, rows in zip(scores, (splits.held_out, target), strict=True)
     )
     return Outcome(unseen, seen, true_mix, found, time.perf_counter() - started)
-
-
-def reweighting_callback(
-    bench: Bench, target: np.ndarray, method: str, change: str = "none"
-) -> LabelShiftCallback:
-    return LabelShiftCallback(
-        target=Batches(bench.data, target, bench.device, labelled=False),
-        method=method,
-        reweight=bench.study.reweighting.reweight,
-        shrink=bench.study.reweighting.shrink,
-        train_prior=bench.train_prior,
-        class_names=bench.data.class_names,
-        check="off" if change == "none" else "hold",  # with none, label shift holds
-        seed=bench.seed,
-    )

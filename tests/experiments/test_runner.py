@@ -69,7 +69,8 @@ def test_a_whole_study_reaches_the_bayes_accuracy(config, study, capsys, device)
 def test_changed_images_reach_only_the_target_and_adapt_undoes_them(tmp_path):
     overrides = ["--seeds=1", "--train.epochs=1", "--data.noise=0", "--train.batch_size=16"]
     overrides += ["--changes=[none, blur]", "--corrections=[unweighted, adapted]"]
-    study = read_study(ROOT / "configs/digits-changes.yaml", [*overrides, f"--output={tmp_path}"])
+    overrides += ["--target=[{kind: tweak-one, values: [0.5]}]"]
+    study = read_study(ROOT / "configs/demo.yaml", [*overrides, f"--output={tmp_path}"])
     accuracy = run_study(study).set_index(["change", "correction"])["accuracy"]
     assert accuracy["blur", "unweighted"] < accuracy["none", "unweighted"] - 0.02
     assert accuracy["blur", "adapted"] > accuracy["blur", "unweighted"] + 0.02
@@ -150,14 +151,20 @@ def test_the_shipped_stream_is_tracked_and_drawn(tmp_path):
 
 def test_the_demo_prints_and_draws(tmp_path, capsys):
     assert main(["demo", "--plot", str(tmp_path / "demo.png")]) == 0
-    assert "with the true weights" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "with the true weights" in printed
+    assert "less contrast (verdict: input_shift)" in printed
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_the_demos_gain_holds_over_seeds(seed):
-    accuracy = {name: outcome.accuracy for name, outcome in demo_outcomes(seed).items()}
-    assert accuracy["reweighted"] > max(accuracy["unweighted"], accuracy["extra-epochs"]) + 0.03
+    mix, camera = (
+        {name: outcome.accuracy for name, outcome in outcomes.items()}
+        for outcomes in demo_outcomes(seed).values()
+    )
+    assert mix["reweighted"] > max(mix["unweighted"], mix["extra-epochs"]) + 0.03
+    assert camera["adapted"] > camera["unweighted"] + 0.03
 
 
 def test_the_example_script_runs_on_a_folder(images, monkeypatch, capsys):
