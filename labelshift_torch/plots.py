@@ -44,11 +44,17 @@ def plot_mix(
     Args:
         estimate: what to draw.
         true_prior: [K] the true target mix, if it is known.
-        ax: the axes to draw on and return; by default those of a new pyplot figure.
+        ax: the axes to draw on; by default those of a new pyplot figure.
         level: of the intervals.
 
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: `true_prior` is not a mix of the estimate's classes.
+
     >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
-    >>> plot_mix(ls.estimate(val, [0, 1] * 50, val[:75]), ax=new_figure().gca()).get_xlabel()
+    >>> ls.plot_mix(ls.estimate(val, [0, 1] * 50, val[:75])).get_xlabel()
     'class'
     """
     ax = _axes(ax)
@@ -61,11 +67,8 @@ def plot_mix(
     label = f"target, estimated by {estimate.method}"
     if few:
         ax.bar(x - 0.4, source, 0.4, color=SOURCE_COLOUR, label="source")
-        hatch = (
-            "//"
-            if estimate.verdict == "unexplained" and not estimate.findings.num_labelled
-            else None
-        )
+        is_guess = estimate.verdict == "unexplained" and not estimate.findings.num_labelled
+        hatch = "//" if is_guess else None
         ax.bar(x, target, 0.4, color=TARGET_COLOUR, label=label, hatch=hatch, edgecolor="white")
         _name_ticks(ax.xaxis, names, slant=True)
         ax.set_xlabel("class")
@@ -84,10 +87,8 @@ def plot_mix(
         else:
             ax.fill_between(x, low, high, color=TARGET_COLOUR, alpha=0.25, linewidth=0, label=label)
     if true_prior is not None:
-        truth = _array(as_prior(true_prior, "true_prior", estimate.classes, torch.device("cpu")))[
-            order
-        ]
-        size = 5 if few else 1.5
+        given = as_prior(true_prior, "true_prior", estimate.classes, torch.device("cpu"))
+        truth, size = _array(given)[order], 5 if few else 1.5
         ax.plot(x, truth, "D", color="#d55e00", markersize=size, label="target, true", zorder=3)
     if estimate.verdict in CAUTIONS:
         ax.set_title(CAUTIONS[estimate.verdict], fontsize="small", loc="right", color="#d55e00")
@@ -105,11 +106,17 @@ def plot_weights(
     Above 10 classes, the 10 that end farthest from 1 get lines and a band spans the others.
 
     Args:
-        history: [runs, K], such as the callback's `history`; another shape raises ValueError.
+        history: [runs, K], such as the callback's `history`.
         class_names: [K] names, or a mapping such as `id2label`.
-        ax: the axes to draw on and return; by default those of a new pyplot figure.
+        ax: the axes to draw on; by default those of a new pyplot figure.
 
-    >>> plot_weights([[1.0, 1.0], [1.5, 0.5]], ["cat", "dog"], new_figure().gca()).get_ylabel()
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: `history` has another shape, or there are not K names.
+
+    >>> ls.plot_weights([[1.0, 1.0], [1.5, 0.5]], ["cat", "dog"]).get_ylabel()
     'class weight'
     """
     if isinstance(history, Sequence) and len(history):
@@ -142,13 +149,19 @@ def plot_groups(estimate: Estimate, ax: Axes | None = None, level: float = 0.9) 
     Dates are joined by lines, in their order. A shaded group is one that label shift does not fit.
 
     Args:
-        estimate: one that was made with `groups=`; any other raises ValueError.
-        ax: the axes to draw on and return; by default those of a new pyplot figure.
+        estimate: one that was made with `groups=`.
+        ax: the axes to draw on; by default those of a new pyplot figure.
         level: of the intervals.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: the estimate has no groups.
 
     >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
     >>> found = ls.estimate(val, [0, 1] * 50, val, groups=["2024-02"] * 50 + ["2024-01"] * 50)
-    >>> [tick.get_text() for tick in plot_groups(found, new_figure().gca()).get_xticklabels()]
+    >>> [tick.get_text() for tick in ls.plot_groups(found).get_xticklabels()]
     ['2024-01', '2024-02']
     """
     if not estimate.groups:
@@ -180,11 +193,17 @@ def plot_confusion(estimate: Estimate, ax: Axes | None = None) -> Axes:
     Above 125 classes, a cell shows the largest entry of a block, so that one confused pair shows.
 
     Args:
-        estimate: one whose `confusion` is not None; any other raises ValueError.
-        ax: the axes to draw on and return; by default those of a new pyplot figure.
+        estimate: what to draw.
+        ax: the axes to draw on; by default those of a new pyplot figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: the estimate's `confusion` is None.
 
     >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
-    >>> plot_confusion(ls.estimate(val, [0, 1] * 50, val), new_figure().gca()).get_ylabel()
+    >>> ls.plot_confusion(ls.estimate(val, [0, 1] * 50, val)).get_ylabel()
     'true class'
     """
     if estimate.confusion is None:

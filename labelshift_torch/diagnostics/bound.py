@@ -1,4 +1,4 @@
-"""A finite-sample bound on the error of the weights; docs/maths.md derives it."""
+"""A finite-sample bound on the error of the weights; docs/reference/methods.md derives it."""
 
 import math
 

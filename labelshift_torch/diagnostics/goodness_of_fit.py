@@ -3,6 +3,10 @@
 The mean probabilities f fix the mix, so they always fit. A few further features g must then fit
 too. Take from g the linear map of f that has the same class means: what is left, r, has mean 0 in
 every class, and so in every mixture. This is a χ² test of r's mean over the target.
+
+Its noise is Cov(r) (1/m + Σ q(y)² / n(y)). The share q(y) is the larger of two estimates and Cov(r)
+leans on the target, so the test stays valid when a class with few validation rows fills the target.
+Past 128 classes, half of the target sorts them into groups, and the other half is tested.
 """
 
 import torch

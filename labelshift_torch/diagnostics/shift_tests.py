@@ -21,12 +21,21 @@ MOST_VALUES = 2**21  # a side, counting at most 100 for a row
 
 @dataclass(frozen=True)
 class ShiftTest:
-    """A test's result. A small `p_value` speaks against its hypothesis."""
+    """A test's result. A small `p_value` speaks against its hypothesis.
+
+    Attributes:
+        p_value: the chance of so large a statistic where the hypothesis holds.
+        statistic: over its mean under the hypothesis, so about 1 where that holds.
+        distance: the size of the departure, in standard deviations of one row, with sampling
+            noise taken out. Unlike `p_value`, it does not move with more rows.
+        num_source: the validation rows that were used.
+        num_target: the target rows that were used.
+    """
 
     p_value: float
-    statistic: float  # about 1 where the hypothesis holds
-    distance: float  # how far off it is, in standard deviations of one row, with noise taken out
-    num_source: int  # the rows that were used
+    statistic: float
+    distance: float
+    num_source: int
     num_target: int
 
     @property

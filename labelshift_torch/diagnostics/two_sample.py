@@ -1,4 +1,10 @@
-"""An exact permutation test of whether source and target outputs have one distribution."""
+"""An exact permutation test of whether source and target outputs have one distribution.
+
+Three statistics of the difference in means are used: the Mahalanobis length over the probabilities,
+for many classes that moved; the largest standardised difference, for one; and the Mahalanobis
+length over four measures of confidence. The harmonic mean of their p-values is ranked among the
+permutations. Past 128 classes, half of the rows name the direction that the other half tests.
+"""
 
 import torch
 from torch import Tensor

@@ -26,9 +26,15 @@ def thinned(design_effect: float, fraction: float) -> float:
 class Evidence:
     """What an `Estimator` is given: checked data, in float64 on one device but for the rows.
 
-    The fields are described beside them. `soft` and `hard` hold `first` [K + 1, K], whose row y
-    sums the predictions of class y's validation rows, and `target` [K], which sums the target's.
-    `source` and `target` hold `values` [n, K] of log-probabilities, and the former `labels` [n].
+    Attributes:
+        counts: [K] the validation rows of each class.
+        num_target: the number of target rows.
+        source_prior: [K] the mix that the weights are relative to.
+        soft: `first` [K + 1, K], whose row y sums the probabilities of class y's validation rows,
+            and `target` [K], which sums the target's.
+        hard: the same for one-hot predictions.
+        source: the kept validation rows: `values` [n, K] of log-probabilities, and `labels` [n].
+        target: the kept target rows: `values` [m, K].
 
     >>> val = [[2.0, -2.0], [-2.0, 2.0]] * 50
     >>> evidence = ls.estimate(val, [0, 1] * 50, val[:30]).evidence
@@ -158,7 +164,10 @@ class Fit:
         calibration: the map for `correct`; by default one is fitted on the validation rows.
         posterior: if `prior` is already shrunk, the beliefs behind it.
 
-    `Estimator` has an example.
+    >>> import torch
+    >>> mix = torch.tensor([0.7, 0.3], dtype=torch.float64)
+    >>> ls.Fit(mix, converged=True, noise=ls.Noise(mix, 0 * mix, 0 * mix)).prior
+    tensor([0.7000, 0.3000], dtype=torch.float64)
     """
 
     prior: Tensor

@@ -1,6 +1,6 @@
 """Class mixes for simulated label shift, and drawing rows that follow one.
 
-The first three shifts are those of Lipton, Wang and Smola (2018). Each returns float64 [K].
+The first three shifts are those of Lipton, Wang and Smola (2018).
 """
 
 import math
@@ -16,7 +16,22 @@ Seed = int | np.random.Generator
 
 
 def tweak_one(num_classes: int, rho: float, label: int = 0) -> Tensor:
-    """Class `label` has the share `rho`, and the other classes split the rest evenly."""
+    """One class has the share `rho`, and the other classes split the rest evenly.
+
+    Args:
+        num_classes: K, at least 2.
+        rho: that share, from 0 to 1.
+        label: that class.
+
+    Returns:
+        The mix [K], in float64.
+
+    Raises:
+        ValueError: an argument is out of its range.
+
+    >>> tweak_one(3, rho=0.8, label=1)
+    tensor([0.1000, 0.8000, 0.1000], dtype=torch.float64)
+    """
     _check(num_classes, label, "rho", rho, 0 <= rho <= 1, "from 0 to 1")
     mix = torch.full((num_classes,), (1 - rho) / (num_classes - 1), dtype=torch.float64)
     mix[label] = rho
@@ -24,13 +39,43 @@ def tweak_one(num_classes: int, rho: float, label: int = 0) -> Tensor:
 
 
 def dirichlet(num_classes: int, alpha: float, seed: Seed = 0) -> Tensor:
-    """A draw from the symmetric Dirichlet(`alpha`). The smaller `alpha`, the larger the shift."""
+    """A draw from the symmetric Dirichlet(`alpha`). The smaller `alpha`, the larger the shift.
+
+    Args:
+        num_classes: K, at least 2.
+        alpha: the concentration, above 0.
+        seed: a number, or a NumPy generator.
+
+    Returns:
+        The mix [K], in float64.
+
+    Raises:
+        ValueError: an argument is out of its range.
+
+    >>> dirichlet(2, alpha=1e6).round(decimals=2)
+    tensor([0.5000, 0.5000], dtype=torch.float64)
+    """
     _check(num_classes, 0, "alpha", alpha, 0 < alpha < math.inf, "above 0")
     return torch.from_numpy(np.random.default_rng(seed).dirichlet(np.full(num_classes, alpha)))
 
 
 def knock_out(num_classes: int, fraction: float, label: int = 0) -> Tensor:
-    """An even mix, from which class `label` loses `fraction` of its rows."""
+    """An even mix, from which one class loses some of its rows.
+
+    Args:
+        num_classes: K, at least 2.
+        fraction: how much it loses, from 0 to 1.
+        label: that class.
+
+    Returns:
+        The mix [K], in float64.
+
+    Raises:
+        ValueError: an argument is out of its range.
+
+    >>> knock_out(3, fraction=0.5)
+    tensor([0.2000, 0.4000, 0.4000], dtype=torch.float64)
+    """
     _check(num_classes, label, "fraction", fraction, 0 <= fraction <= 1, "from 0 to 1")
     mix = torch.ones(num_classes, dtype=torch.float64)
     mix[label] = 1 - fraction
@@ -38,17 +83,46 @@ def knock_out(num_classes: int, fraction: float, label: int = 0) -> Tensor:
 
 
 def long_tail(num_classes: int, ratio: float) -> Tensor:
-    """Shares that fall geometrically, the first `ratio` times the last. Below 1 they rise."""
+    """Shares that fall geometrically from the first class to the last.
+
+    Args:
+        num_classes: K, at least 2.
+        ratio: the first share over the last, above 0. Below 1 the shares rise.
+
+    Returns:
+        The mix [K], in float64.
+
+    Raises:
+        ValueError: an argument is out of its range.
+
+    >>> long_tail(2, ratio=9)
+    tensor([0.9000, 0.1000], dtype=torch.float64)
+    """
     _check(num_classes, 0, "ratio", ratio, 0 < ratio < math.inf, "above 0")
     mix = ratio ** -torch.linspace(0, 1, num_classes, dtype=torch.float64)
     return mix / mix.sum()
 
 
 def resample(labels: Any, prior: Any, rows: int | None = None, seed: Seed = 0) -> Tensor:
-    """Shuffled indices into `labels` [n] whose class mix is `prior` [K], to rounding.
+    """Choose rows whose class mix is `prior`, to rounding.
 
-    With `rows=None`, as many as there can be with no row taken twice. Otherwise a class's rows
-    repeat, evenly, only once all of them are taken.
+    A class's rows repeat, evenly, only once all of them are taken.
+
+    Args:
+        labels: [n] class indices.
+        prior: [K] the mix, as shares or counts.
+        rows: how many to choose; by default as many as there can be with no row taken twice.
+        seed: a number, or a NumPy generator.
+
+    Returns:
+        Shuffled indices [rows] into `labels`, on its device.
+
+    Raises:
+        ValueError: `prior` gives a share to a class with no row, or `rows` is under 1.
+
+    >>> labels = torch.arange(100) % 2
+    >>> labels[resample(labels, [0.8, 0.2], rows=10)].bincount()
+    tensor([8, 2])
     """
     cpu, rng = torch.device("cpu"), np.random.default_rng(seed)
     mix = as_prior(prior, "prior", len(prior), cpu).numpy()

@@ -60,9 +60,10 @@ class TransformersCallback(Adapter, TrainerCallback):
         target: An unlabelled data set, prepared like `eval_dataset`, or a loader. It may be left
             out with `reweight=False`: each `predict` is then corrected for its own rows' mix.
         source: The key of the source rows, if `eval_dataset` is a dict. By default the first.
-        method, reweight, correct, shrink, check, every, max_target_rows, train_prior,
-            labelled_target, logits_fn, labels_fn, mask_fn, class_names, seed: As for
-            `LabelShiftCallback`. The class names default to the model's `id2label`.
+        class_names: Names [K] for the report; by default the model's `id2label`.
+
+    The other arguments are as for `LabelShiftCallback`. `evaluate()` estimates too, and adds the
+    `label_shift/` figures to its metrics.
 
     Raises:
         ValueError: For a bad argument, a sharded model, or no `eval_dataset`.

@@ -1,4 +1,9 @@
-"""The ways in which a class mix may move, as the states of a Markov chain that ticks once a row."""
+"""The ways in which a class mix may move, as the states of a Markov chain that ticks once a row.
+
+A mix may have jumped at one of 7 ages, wander at 3 speeds, or follow a trend at 5. Each motion is
+either free or confined to the line along which the mix has moved most, which learns patterns that
+recur, such as day and night. A third set of jumps expects a few classes to take over.
+"""
 
 import math
 from functools import lru_cache
