@@ -1,5 +1,6 @@
 """Every Python sample in the README and the manual runs, and every link between pages holds."""
 
+import doctest
 import re
 from pathlib import Path
 
@@ -10,11 +11,16 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import labelshift_torch as ls
+from labelshift_torch import experiments
 
 from .synthetic import shifted
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def samples(page):
@@ -60,7 +66,7 @@ def given_names():
     }
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if samples(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if samples(p)], ids=name_of)
 def test_samples_run(page, tmp_path, monkeypatch):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)
@@ -69,7 +75,22 @@ def test_samples_run(page, tmp_path, monkeypatch):
         exec(compile(sample, page.name, "exec"), names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_api_reference_has_every_public_name():
+    page = (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"^::: (.+)", page, re.MULTILINE))
+    public = {f"{home.__name__}.{name}" for home in (ls, experiments) for name in home.__all__}
+    assert public <= listed
+
+
+@pytest.mark.parametrize("name", experiments.__all__)
+def test_the_shifts_examples_run(name):
+    shift = getattr(experiments, name)
+    (example,) = doctest.DocTestFinder().find(shift, name)
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert tried > failed == 0
