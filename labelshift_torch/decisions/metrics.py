@@ -79,6 +79,10 @@ class Performance:
         """(low, high) for the property of that `name`, as it would be measured on these rows.
 
         It is Wilson's interval, at the number of rows that would give the figure's variance.
+
+        Args:
+            name: a property, such as "macro_f1". The ends are [K] for "precision" and "recall".
+            level: the chance that it holds, between 0 and 1.
         """
         value, variance = self._part(name)
         chance = variance / (value * (1 - value)).maximum(variance).clamp(min=1e-30)

@@ -86,7 +86,7 @@ def adapt(
     Returns:
         A plain module in eval mode. It takes the model's arguments and returns the target's
         log-probabilities [n, K], which for a row do not depend on its batch. `.estimate` is the
-        `Estimate`.
+        `Estimate`, and `.maps` is None unless channels were shifted and scaled.
 
     Raises:
         ValueError: If a loader has no rows or a bad row, or the logits or labels cannot be found.

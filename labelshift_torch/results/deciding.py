@@ -93,6 +93,8 @@ class Deciding(ABC):
 
         Raises:
             ValueError: no cut meets the aim, there are more classes, or no rows were kept.
+
+        `Threshold` has an example.
         """
         if self.classes.count != 2:
             raise ValueError(

@@ -138,7 +138,19 @@ class Estimate(Deciding):
 
     @plain_torch()
     def interval(self, level: float = 0.9, of: str = "prior") -> tuple[Tensor, Tensor]:
-        """(low, high) for each class's share of the target population, or `of="weights"`."""
+        """An interval for each class, which holds on its own and is never shrunk.
+
+        Args:
+            level: the chance that it holds, between 0 and 1.
+            of: "prior" for the shares of the target population, or "weights" for β. Without
+                `train_prior`, the latter also count the noise of the validation mix.
+
+        Returns:
+            (low [K], high [K]).
+
+        Raises:
+            ValueError: an argument is out of its range.
+        """
         check_choice(of, "of", ("prior", "weights"))
         critical, source, share = critical_value(level), self.source_prior, self.target_prior
         low, high = score_interval(*self.findings.spread, critical)
@@ -153,9 +165,11 @@ class Estimate(Deciding):
         return low.where(source > 0, 0), high.where(source > 0, math.inf)
 
     def error_bound(self, level: float = 0.9) -> float:
-        """A bound on ‖weights − β‖ that holds with chance `level` for any classifier and any number
-        of rows. It is far wider than `interval`, and infinite where `confusion` is None or some
-        class is not estimated."""
+        """A bound on ‖weights − β‖ that holds with chance `level`, whatever the classifier.
+
+        It needs neither many rows nor calibration, and so is far wider than `interval`.
+        It is infinite where `confusion` is None or some class is not estimated.
+        """
         critical_value(level)
         if self.findings.geometry is None or self.unestimated:
             return math.inf

@@ -37,9 +37,10 @@ class LabelShiftCallback(Adapter, Callback):
     """Estimates the target's class mix in each validation run, and trains or predicts for it.
 
     Args:
-        target: Unlabelled batches (a loader, a list), a data set, or a tensor of rows. By default
-            training is for the predict loader of the datamodule or module, else its test loader,
-            and `correct` is for the mix of whichever loader the rows come from.
+        target: Unlabelled batches (a loader, a list), several loaders, any indexable data set, a
+            tensor of rows, or `(X, y)`. Its labels are never read. By default training is for the
+            predict loader of the datamodule or module, else its test loader, and `correct` is for
+            the mix of whichever loader the rows come from.
         method: An estimator's name, or an estimator object.
         reweight: True weights each row's training loss by β; "logits" trains with the
             logit-adjusted loss; False leaves training as it is.
@@ -60,6 +61,9 @@ class LabelShiftCallback(Adapter, Callback):
         inputs: "probabilities" if the module returns one a row and no validation loss shows it.
         class_names: Names [K] for the report and the plots.
         seed: Seeds the callback's own sampling. Training's random streams are never touched.
+
+    Attributes:
+        tracker: The `PriorTracker` of the latest `predict`, if it used one.
 
     Raises:
         ValueError: For a bad argument; and before the first step, if there are no validation or
