@@ -29,6 +29,16 @@ def track(val, labels, target):
     return tracker.target_prior
 
 
+def blurred(target):
+    target[:, 0] += 1
+    return target.mul_(0.6)
+
+
+def in_groups(val, labels, target, count=20):
+    found = ls.estimate(val, labels, target, groups=np.arange(len(target)) % count)
+    return [group.interval() for group in found.groups.values()]
+
+
 def through_callback(val, labels, target):
     import lightning
 
@@ -58,6 +68,12 @@ WORK = {
     **{name: lambda *arrays, name=name: ls.estimate(*arrays, name) for name in METHODS},
     "bbse+interval": lambda *arrays: ls.estimate(*arrays, "bbse").interval(),
     "auto+report": lambda *arrays: ls.estimate(*arrays).report(),
+    "auto, changed inputs": lambda val, labels, target: ls.estimate(val, labels, blurred(target)),
+    "performance": lambda *arrays: ls.estimate(*arrays).performance(),
+    "prediction_sets": lambda *arrays: ls.estimate(*arrays).prediction_sets(arrays[2]),
+    "decide": lambda *arrays: ls.estimate(*arrays).decide(arrays[2], [1] * arrays[2].shape[1]),
+    "groups": in_groups,
+    "to_html": lambda *arrays: ls.estimate(*arrays).to_html(),
     "detect_shift": ls.detect_shift,
     "check_label_shift": ls.check_label_shift,
     "tracker": track,
@@ -100,7 +116,7 @@ def main() -> None:
     args = parser.parse_args()
     context = get_context("forkserver")
     context.set_forkserver_preload(["torch", "lightning"])
-    print(f"{'rows a side':28}", *(f"{rows:19,}" for rows in args.rows))
+    print(f"{'rows a side':31}", *(f"{rows:19,}" for rows in args.rows))
     for name in args.work:
         for classes in args.classes:
             cells = []
@@ -109,7 +125,7 @@ def main() -> None:
                 if 2 * classes <= rows <= args.most_values / classes:
                     with ProcessPoolExecutor(1, context) as pool:
                         cells[-1] = pool.submit(measure, name, classes, rows).result()
-            print(f"{name:18}{classes:6,} cl.", *(f"{cell:>19}" for cell in cells), flush=True)
+            print(f"{name:21}{classes:6,} cl.", *(f"{cell:>19}" for cell in cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from ..diagnostics.shift_tests import LEVEL, ShiftTest
 from ..estimators.base import Evidence, Posterior
 from .explanation import Explanation
 from .joint_fit import JointFit, fit_jointly
-from .scoring import Affine, Moments, Scorer
+from .scoring import Affine, MeanPosterior, Scorer
 
 # Distances are in standard deviations of one row within its class. Both constants were chosen on
 # the sites and the changed images of scripts/benchmark_real_shifts.py.
@@ -93,7 +93,7 @@ def trust_in(squared_misfit: Distance, squared_explained: Distance) -> Distance:
     return 1 / (1 + (ratio / TOLERATED) ** 2)
 
 
-def _squared_distance(seen: Moments, expected: Moments, prior: Tensor) -> float:
+def _squared_distance(seen: MeanPosterior, expected: MeanPosterior, prior: Tensor) -> float:
     """Between the target's mean probabilities and the source mix, less its noise."""
     total = (seen.variance + expected.variance) / 2 + 1e-12
     # Of a calibrated probability's variance, this part lies within the classes.

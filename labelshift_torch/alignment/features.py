@@ -5,13 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..core.numerics import row_softmax
+
 
 def centred(table: Tensor) -> Tensor:
     return table - table.mean(1, keepdim=True)
 
 
 @dataclass(frozen=True)
-class Features:
+class ChangeFeatures:
     """Of a row of log-likelihoods: u, u², h, h·u and h², with h the row's softmax.
 
     u is the row less `origin`, over `unit`. The moments of u show a shift or scale of all rows, h
@@ -23,33 +25,38 @@ class Features:
     unit: Tensor
     offset: Tensor
 
-    def _parts(self, table: Tensor) -> tuple[Tensor, Tensor]:
-        u = (centred(table) - self.origin) / self.unit
-        return u, (u + self.offset).softmax(1)
+    def __call__(self, table: Tensor) -> list[Tensor]:
+        """Five tables [n, k] from log-likelihoods [n, k], in their precision and layout."""
+        u = centred(table).sub_(self.origin.to(table)).div_(float(self.unit))
+        h = row_softmax(u + self.offset.to(table))
+        return [u, u * u, h, h * u, h * h]
 
-    def __call__(self, table: Tensor) -> Tensor:
-        """[n, 5k] from log-likelihoods [n, k]."""
-        u, h = self._parts(table)
-        return torch.cat([u, u * u, h, h * u, h * h], 1)
+    def jacobian(self, values: list[Tensor], moves: Tensor) -> Tensor:
+        """[5k, k]: how the sum of the rows' features responds as column j moves by moves[:, j].
 
-    def jacobian(self, table: Tensor, weights: Tensor, moves: Tensor) -> Tensor:
-        """[5k, k]: how the features' weighted sum responds as column j moves by moves[:, j]."""
-        u, h = self._parts(table)
-        moves = moves * weights[:, None] / self.unit
+        `moves` is [n, k], or [n, 1] if all columns move alike.
+        """
+        u, _, h, hu, hh = values
+        classes, h_moves = u.shape[1], h * moves
+        sums = [part.sum(0).expand(classes) for part in (moves, u * moves, h_moves)]
 
-        def through_u(factor: Tensor) -> Tensor:
-            return (factor * moves).sum(0).diag() - factor.mT @ moves / table.shape[1]
+        def through_u(own: Tensor, across: Tensor) -> Tensor:
+            return own.diag() - across / classes
 
         def through_h(factor: Tensor) -> Tensor:
-            return (factor * h * moves).sum(0).diag() - (factor * h).mT @ (h * moves)
+            """Of factor = g·h, with g held fixed."""
+            return (factor * moves).sum(0).diag() - factor.mT @ h_moves
 
-        one = torch.ones_like(u)
-        return torch.cat(
-            [
-                through_u(one),
-                through_u(2 * u),
-                through_h(one),
-                through_h(u) + through_u(h),
-                through_h(2 * h),
-            ]
-        )
+        blocks = [
+            through_u(sums[0], sums[0]),
+            2 * through_u(sums[1], u.mT @ moves),
+            through_h(h),
+            through_h(hu) + through_u(sums[2], h.mT @ moves),
+            2 * through_h(hh),
+        ]
+        return torch.cat(blocks).double() / self.unit
+
+
+def weighted_sum(weights: Tensor, values: list[Tensor]) -> Tensor:
+    """[5k] in float64, from weights [n] and the five tables."""
+    return torch.cat([weights @ table for table in values]).double()

@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 
 from ..core import squares
+from ..core.counts import class_counts
+from ..core.numerics import as_working_table, many_small_steps
 from ..core.randomness import drawn
+from ..core.sums import add_rows
 from ..estimators.base import Evidence, Noise, Posterior
 from ..estimators.shrinkage import posterior_mix
 from .change_prior import SizeGrid, log_marginals
-from .features import Features
+from .features import ChangeFeatures, weighted_sum
 from .scoring import Affine
 
 # Chosen on the changed images and the sites of scripts/benchmark_real_shifts.py.
@@ -27,6 +30,7 @@ STEPS = 3  # from each start, and as many again from where that ends
 RIDGE = 0.003
 EVIDENCE_TEMPERATURE = 2.0  # the evidence is that of a linearised model, and so overconfident
 
+PASSES = 100  # over the rows, at the least
 VAGUE_VARIANCE = 20.0  # of a share, over that share: it only keeps unseen directions finite
 WIDEST_LOG_SCALE = 1.5
 PROBE = 0.5  # standard deviations of the noise by which its effect is measured
@@ -100,33 +104,36 @@ class _Sides:
     """The rows of both sides, and how the source's would look after a change."""
 
     def __init__(self, source: Tensor, labels: Tensor, target: Tensor, evidence: Evidence) -> None:
-        self.evidence, self.labels, self.target = evidence, labels, target
-        self.members = torch.nn.functional.one_hot(labels, source.shape[1]).to(source)
-        self.counts = self.members.sum(0).clamp(min=1)
+        self.evidence, self.labels = evidence, labels
+        self.counts = class_counts(labels, source.shape[1]).clamp(min=1)
         self.mean = evidence.known_prior @ self.class_means(source)
-        self.source, within = source - self.mean, self.within(source)
+        within = self.within(source)
         self.spread = _matrix_root(within.mT @ within / len(source))
         noise = drawn(torch.randn, 2, *source.shape, seed=evidence.seed, device=source.device)
-        self.noise = noise.to(source) @ self.spread
+        tables = source - self.mean, target, *(noise.to(source) @ self.spread)
+        self.source, self.target, *self.noise = (as_working_table(t, PASSES) for t in tables)
         shares = (evidence.known_prior + 1 / len(self.counts)) / 2
         self.moves = _matrix_root(shares.diag() - shares.outer(shares))  # of the mix, summing to 0
 
     def class_means(self, table: Tensor) -> Tensor:
-        return self.members.mT @ table / self.counts[:, None]
+        sums = table.new_zeros(len(self.counts), table.shape[1])
+        add_rows(sums, self.labels, table)
+        return sums / self.counts[:, None]
 
     def within(self, table: Tensor) -> Tensor:
-        return table - self.class_means(table)[self.labels]
+        return table - self.class_means(table).to(table)[self.labels]
 
     def changed(self, change: Change) -> Tensor:
-        noisy = self.source + self.noise[0] * change.noise_variance.sqrt()
-        return noisy * change.log_scale.exp() + self.mean + change.shift
+        noisy = self.source.add(self.noise[0], alpha=float(change.noise_variance) ** 0.5)
+        scale, centre = change.log_scale.exp().to(noisy), (self.mean + change.shift).to(noisy)
+        return noisy.mul_(scale).add_(centre)
 
     def change_without_new_mix(self) -> Change:
         """The shift and the common scale that give the source the target's mean and variance."""
         before = (self.evidence.known_prior @ self.class_means(self.source**2)).sum()
-        ratio = (self.target.var(0, correction=0).sum() + 1e-18) / (before + 1e-18)
+        ratio = (self.target.double().var(0, correction=0).sum() + 1e-18) / (before + 1e-18)
         log_scale = (ratio.log() / 2).clamp(-WIDEST_LOG_SCALE, WIDEST_LOG_SCALE)
-        shift = self.target.mean(0) - self.mean
+        shift = self.target.mean(0, dtype=torch.float64) - self.mean
         return Change(shift, log_scale.expand_as(shift), torch.zeros_like(ratio))
 
 
@@ -139,16 +146,20 @@ class _Equations:
     def __init__(self, sides: _Sides, change: Change, mix: Tensor) -> None:
         self.sides, classes = sides, len(mix)
         offset = sides.mean + (0.8 * mix + 0.2 / classes).log()
-        self.features = Features(sides.mean + change.shift, change.log_scale.mean().exp(), offset)
-        seen = self.features(sides.target)
-        self.observed = seen.mean(0)
-        within = sides.within(self.features(sides.changed(change)))
-        covariance = (within.mT / (classes * sides.counts[sides.labels])) @ within
-        covariance = (covariance + seen.mT.cov(correction=0)) / 2
+        self.features = ChangeFeatures(
+            sides.mean + change.shift, change.log_scale.mean().exp(), offset
+        )
+        seen = torch.cat(self.features(sides.target), 1)
+        self.observed = seen.mean(0, dtype=torch.float64)
+        seen -= self.observed.to(seen)
+        within = sides.within(torch.cat(self.features(sides.changed(change)), 1))
+        within *= (classes * sides.counts).rsqrt().to(within)[sides.labels, None]
+        covariance = ((within.mT @ within).double() + (seen.mT @ seen) / len(seen)) / 2
         ridge = RIDGE + len(covariance) / (len(within) + len(seen))
         covariance = squares.plus_diagonal(covariance, ridge * covariance.diagonal() + 1e-12)
         self.root = torch.linalg.cholesky(covariance)
 
+    @many_small_steps
     def solve(self, change: Change, mix: Tensor) -> _Step:
         for _ in range(STEPS):
             step = self._step(change, mix)
@@ -159,13 +170,14 @@ class _Equations:
         """Whitened: gap ≈ means (mix − source mix) + jacobian θ, for θ as in `_unpacked`."""
         sides, features = self.sides, self.features
         rows = sides.changed(change)
-        weights = ((0.95 * mix + 0.05 / len(mix)) / sides.counts)[sides.labels]
-        values, probe = features(rows), PROBE * sides.noise[1] * change.log_scale.exp()
-        by_shift = features.jacobian(rows, weights, torch.ones_like(rows))
-        by_scale = features.jacobian(rows, weights, rows - sides.mean - change.shift)
-        by_noise = weights @ ((features(rows + probe) + features(rows - probe)) / 2 - values)
-        by_noise = by_noise / PROBE**2
-        means = sides.class_means(values).mT
+        weights = ((0.95 * mix + 0.05 / len(mix)) / sides.counts).to(rows)[sides.labels]
+        values, probe = features(rows), sides.noise[1] * (PROBE * change.log_scale.exp()).to(rows)
+        by_shift = features.jacobian(values, weights[:, None])
+        stretch = (rows - (sides.mean + change.shift).to(rows)).mul_(weights[:, None])
+        by_scale = features.jacobian(values, stretch)
+        probed = sum(weighted_sum(weights, features(rows.add(probe, alpha=a))) for a in (1, -1))
+        by_noise = (probed / 2 - weighted_sum(weights, values)) / PROBE**2
+        means = torch.cat([sides.class_means(table) for table in values], 1).mT
         gap = self.observed - means @ sides.evidence.known_prior + by_shift @ change.shift
         gap = gap + by_scale @ change.log_scale + by_noise * change.noise_variance
         columns = by_shift @ sides.spread, OWN_SCALE * by_scale, by_scale.sum(1), by_noise

@@ -38,7 +38,7 @@ class Affine(NamedTuple):
         return Affine(self.scale, self.shift + power * mix.clamp(min=1e-12).log())
 
 
-class Moments(NamedTuple):
+class MeanPosterior(NamedTuple):
     """Of each class's probability, over `rows` rows."""
 
     mean: Tensor
@@ -78,10 +78,10 @@ class Scorer:
     def sample(self, rows: Rows, values: int = MOST_VALUES) -> Rows:
         return at_most(rows, max(1, min(MOST_ROWS, values // rows.num_classes)), self.evidence.seed)
 
-    def moments(self, rows: Rows, logits: Affine, values: int = MOST_VALUES) -> Moments:
+    def moments(self, rows: Rows, logits: Affine, values: int = MOST_VALUES) -> MeanPosterior:
         rows, sums = self.sample(rows, values), logits.shift.new_zeros(2, len(logits.shift))
         for table in self.chunks(rows):
             probabilities = logits(table).softmax(1)
             sums[0] += probabilities.sum(0)
             sums[1] += probabilities.square_().sum(0)
-        return Moments(sums[0] / len(rows), sums[1] / len(rows), len(rows))
+        return MeanPosterior(sums[0] / len(rows), sums[1] / len(rows), len(rows))

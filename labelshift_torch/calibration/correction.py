@@ -10,12 +10,11 @@ from ..core.inputs import (
     Array,
     as_prior,
     as_shaped,
-    both_columns,
-    log_probabilities,
-    normalised_logs,
+    check_scores,
+    logs_of,
     score_width,
 )
-from ..core.numerics import as_result, at_least_float32, piece_rows, plain_torch, result_dtype
+from ..core.numerics import plain_torch, result_dtype, row_softmax
 from .map import Calibration
 
 
@@ -55,7 +54,8 @@ def correct(
         Classes(score_width(logits, "logits")).named(class_names).with_columns(logits, "logits")
     )
     scores = as_shaped(logits, "logits", classes)
-    log_probs, device = log_probabilities(scores, "logits", inputs), scores.device
+    table, device = scores.flatten(0, -2), scores.device
+    check_scores(table, "logits", inputs)
     source = as_prior(source_prior, "source_prior", classes, device)
     target = as_prior(target_prior, "target_prior", classes, device)
     unseen = ((source == 0) & (target > 0)).nonzero()[:, 0].tolist()
@@ -65,9 +65,8 @@ def correct(
             "Reweighting cannot add a class that the model never saw."
         )
     shift = torch.where(target > 0, class_weights(source, target), 0).log()
-    return (
-        (log_probs.to(result_dtype(device)) + shift).log_softmax(1).unflatten(0, scores.shape[:-1])
-    )
+    joint = logs_of(table, inputs).to(result_dtype(device)) + shift
+    return row_softmax(joint, log=True).contiguous().unflatten(0, scores.shape[:-1])
 
 
 class Corrector(nn.Module):
@@ -101,24 +100,13 @@ class Corrector(nn.Module):
                 setattr(module, name, buffer.clone(memory_format=torch.contiguous_format))
         return own
 
-    def exactly(self, log_probs: Tensor, scores: Tensor) -> Tensor:
-        """Corrected in float64, in the shape and on the device of the `scores` they came from."""
-        device = self.calibration.bias.device
-        corrected = torch.empty(log_probs.shape, dtype=torch.float64, device=device)
-        step = piece_rows(log_probs.shape[1], device)
-        for chunk, into in zip(log_probs.split(step), corrected.split(step), strict=True):
-            into.copy_(self.from_log_probabilities(chunk.to(device).double()))
-        return as_result(corrected, scores.device).unflatten(0, scores.shape[:-1])
-
     def forward(self, scores: Tensor) -> Tensor:
         scores = scores[:, None] if scores.ndim == 1 else scores
-        table = both_columns(at_least_float32(scores.flatten(0, -2)), self.inputs)
-        corrected = self.from_log_probabilities(normalised_logs(table, self.inputs))
-        return corrected.unflatten(0, scores.shape[:-1])
+        corrected = self.from_log_probabilities(logs_of(scores.flatten(0, -2), self.inputs))
+        return corrected.contiguous().unflatten(0, scores.shape[:-1])
 
     def from_log_probabilities(self, log_probs: Tensor) -> Tensor:
         likelihood = self.calibration.log_likelihood(log_probs)
         if self.alignment is not None:
             likelihood = self.alignment(likelihood)
-        corrected = (likelihood + self.log_prior.to(likelihood)).log_softmax(1)
-        return corrected + 0 * log_probs[..., :1]  # a row of NaN stays one
+        return row_softmax(likelihood.add_(self.log_prior.to(likelihood)), log=True)

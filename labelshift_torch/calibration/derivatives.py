@@ -40,9 +40,7 @@ def derivatives(
     family: Family, chunks: list[Chunk], parameters: Tensor, mix: Tensor, only_biases: bool = False
 ) -> Derivatives:
     """With `only_biases`, the last block holds only the biases' rows: how posteriors respond."""
-    bias = parameters[family.biases] + mix.log()
-    top = bias.max()
-    weights = (bias - top).clamp(min=-60).exp()
+    weights, top = _class_weights(family, parameters, mix)
     value, gradient, hessian = _of_chunk(family, chunks[0], parameters, weights, only_biases)
     for chunk in chunks[1:]:
         more = _of_chunk(family, chunk, parameters, weights, only_biases)
@@ -52,18 +50,37 @@ def derivatives(
     return Derivatives(value + top * sum(len(chunk.rows) for chunk in chunks), gradient, hessian)
 
 
+def log_marginal(family: Family, chunks: list[Chunk], parameters: Tensor, mix: Tensor) -> Tensor:
+    """The value alone."""
+    weights, top = _class_weights(family, parameters, mix)
+    values = [_posterior(family, c, parameters, weights)[0] + top * len(c.rows) for c in chunks]
+    return torch.stack(values).sum()
+
+
+def _class_weights(family: Family, parameters: Tensor, mix: Tensor) -> tuple[Tensor, Tensor]:
+    """mix · exp(bias) over its largest entry, and that entry's logarithm."""
+    bias = parameters[family.biases] + mix.log()
+    top = bias.max()
+    return (bias - top).clamp(min=-60).exp(), top
+
+
+def _posterior(
+    family: Family, chunk: Chunk, parameters: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The chunk's value, and its table of posteriors."""
+    logs = family.logs(chunk, parameters)
+    peak = logs.add_(chunk.rows.spread(weights).to(logs.dtype).log()).amax(1, keepdim=True)
+    posterior = exp_in_place(logs.sub_(peak).clamp_(min=-40))
+    total = posterior.sum(1, keepdim=True)
+    posterior.mul_(total.reciprocal())
+    return total.log_().add_(peak).sum(dtype=torch.float64), posterior
+
+
 def _of_chunk(
     family: Family, chunk: Chunk, parameters: Tensor, weights: Tensor, only_biases: bool
 ) -> Derivatives:
     """The Hessian is Σ_i E[f fᵀ] − E[f] E[f]ᵀ, of the features f under each row's posterior."""
-    logs = family.logs(chunk, parameters)
-    spread = chunk.rows.spread(weights).to(logs.dtype)
-    peak = logs.add_(spread.log()).amax(1, keepdim=True)
-    posterior = exp_in_place(logs.sub_(peak).clamp_(min=-40))
-    total = posterior.sum(1, keepdim=True)
-    posterior.mul_(total.reciprocal())
-    value = total.log_().add_(peak).sum(dtype=torch.float64)
-
+    value, posterior = _posterior(family, chunk, parameters, weights)
     means = [torch.linalg.vecdot(posterior, table) for table in chunk.shared]
     centred = [table - mean[:, None] for table, mean in zip(chunk.shared, means, strict=True)]
     weighted = [posterior * table for table in centred]
@@ -72,6 +89,7 @@ def _of_chunk(
     gradient = torch.stack(means).sum(1, dtype=torch.float64)
 
     if family.top_k:
+        spread = chunk.rows.spread(weights).to(posterior.dtype)
         table, ones = posterior.div_(spread).double(), weights.new_ones(len(posterior))
         counts = chunk.rows.column_sums(table, ones) * weights
         squares = chunk.rows.column_sums(table.square_(), ones) * weights**2

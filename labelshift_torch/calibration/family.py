@@ -7,7 +7,6 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import threshold_
 
 from ..core.inputs import IMPOSSIBLE
 from ..core.numerics import as_working_table, exp_in_place, piece_rows, top_two
@@ -108,7 +107,7 @@ class Family:
         if self.kind == "shrunk":
             table.clamp_(min=float(self.floor))
         else:
-            threshold_(table, IMPOSSIBLE, float(self.zero))
+            torch.threshold_(table, IMPOSSIBLE, float(self.zero))
         table.sub_(table.amax(1, keepdim=True)).mul_(float(self.sharpness))
         if self.kind in NONLINEAR:
             ones = table.new_ones(self.num_classes)

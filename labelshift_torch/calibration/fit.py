@@ -11,7 +11,7 @@ from ..core.numerics import many_small_steps
 from ..core.randomness import drawn
 from ..core.rows import Rows
 from ..solvers.likelihood import Likelihood
-from .derivatives import Derivatives, derivatives, observed
+from .derivatives import Derivatives, derivatives, log_marginal, observed
 from .family import SAMPLE_ROWS, STANDARD_MARGIN, Chunk, Family
 from .map import Calibration
 from .prior import Prior
@@ -67,7 +67,7 @@ def fit_rows(
     family, shared = plain.family, plain.family.num_shared
     if kind == "none":
         return family.calibration(prior.as_given[0])
-    blind = plain.at(torch.zeros_like(prior.origin)).gradient  # toward labels drawn blindly
+    blind = plain.gradient(torch.zeros_like(prior.origin))  # toward labels drawn blindly
     smoothing = BLIND_ROWS / (BLIND_ROWS + len(rows) / design_effect)
     smoothed = replace(plain, totals=plain.totals + smoothing * blind)
     fitted = _fitted(smoothed, prior)
@@ -79,7 +79,7 @@ def fit_rows(
             candidates.append(
                 (_fitted(smoothed, prior.pinned(as_given, shared)).parameters, shared + MARGIN)
             )
-    losses = torch.stack([plain.at(parameters).value + cost for parameters, cost in candidates])
+    losses = torch.stack([plain.value(parameters) + cost for parameters, cost in candidates])
     return family.calibration(losses.neg().softmax(0) @ torch.stack([c[0] for c in candidates]))
 
 
@@ -137,6 +137,14 @@ class _Objective:
     mix: Tensor
     totals: Tensor
     design_effect: float
+
+    def value(self, parameters: Tensor) -> Tensor:
+        value = log_marginal(self.family, self.chunks, parameters, self.mix)
+        return value / self.design_effect - self.totals @ parameters
+
+    def gradient(self, parameters: Tensor) -> Tensor:
+        found = derivatives(self.family, self.chunks, parameters, self.mix, only_biases=True)
+        return found.gradient / self.design_effect - self.totals
 
     def at(self, parameters: Tensor) -> Derivatives:
         value, gradient, hessian = derivatives(self.family, self.chunks, parameters, self.mix)

@@ -5,6 +5,7 @@ import math
 from torch import Tensor, nn
 
 from ..core.inputs import IMPOSSIBLE
+from ..core.numerics import row_softmax
 from ..core.storage import State
 
 
@@ -13,16 +14,12 @@ def bent(log_probs: Tensor) -> Tensor:
     return log_probs.neg().log1p_().neg_()
 
 
-def floored(log_probs: Tensor, floor: Tensor, zero: Tensor) -> Tensor:
-    """Exact zeros take the value `zero`, and nothing goes under `floor`."""
-    return log_probs.where(log_probs > IMPOSSIBLE, zero).maximum(floor)
-
-
 class Calibration(nn.Module):
     """log p(x|y) = scale·z + bend·bent(z) + bent(z) @ mixing + bias, up to a constant of the row.
 
     z are the log-probabilities after multiplying the scores by `sharpness`. `scale` is a number or
     [K], `bias` is [K], and `mixing` is [K, K]. `sharpness` and `mixing` are empty when not used.
+    Exact zeros take the value `zero`, and nothing goes under `floor`.
     """
 
     sharpness: Tensor
@@ -57,11 +54,14 @@ class Calibration(nn.Module):
         return cls(**state)
 
     def log_likelihood(self, log_probs: Tensor) -> Tensor:
-        """log p(x|y) [n, K] from finite log-probabilities [n, K]."""
+        """log p(x|y) [n, K] from finite log-probabilities [n, K]. A row of NaN stays one."""
         dtype = log_probs.dtype
-        scores = floored(log_probs, self.floor.to(dtype), self.zero.to(dtype))
+        is_zero = (IMPOSSIBLE + 1 - log_probs).clamp(0, 1)  # quicker than `where`, and keeps NaN
+        scores = log_probs.lerp(self.zero.to(dtype), is_zero).maximum(self.floor.to(dtype))
         if self.sharpness.numel():
-            scores = (scores * self.sharpness.to(dtype)).log_softmax(1).to(dtype)
+            scores = row_softmax(scores * self.sharpness.to(dtype), log=True).to(dtype)
         shape = bent(scores)
-        logs = scores * self.scale.to(dtype) + shape * self.bend.to(dtype) + self.bias.to(dtype)
-        return logs + (shape @ self.mixing.to(dtype)).to(dtype) if self.mixing.numel() else logs
+        logs = (scores * self.scale.to(dtype)).addcmul_(shape, self.bend.to(dtype))
+        if self.mixing.numel():  # few classes, whose rows are laid out column by column
+            logs = logs.add_((self.mixing.to(dtype).mT @ shape.mT).mT)
+        return logs.add_(self.bias.to(dtype))

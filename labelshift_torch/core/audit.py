@@ -90,17 +90,24 @@ class Audit:
     def scores(
         self, table: Tensor, mask: Tensor | None = None, probe: Tensor | None = None
     ) -> None:
-        """Check rows as given. `probe`, a column of their softmax, saves reading them again."""
-        if probe is None:
-            probe = (table if self.inputs == "logits" else table.abs()).amax(1)
-            if self.inputs == "logits" and table.shape[1] == 1:
-                probe = probe.sigmoid()
-        self._mark_first(NOT_FINITE, (probe * 0).isnan(), mask)
+        """Check rows as given. `probe`, a column of their softmax, saves reading them again.
+
+        On a CPU it may be in any order.
+        """
+        # A CPU can afford to look at the total first, and to search only if that is not finite.
+        if not (table.is_cpu and (table if probe is None else probe).sum().isfinite()):
+            if probe is None or table.is_cpu:
+                probe = self._probe(table)
+            self._mark_first(NOT_FINITE, (probe * 0).isnan(), mask)
         if self.inputs == "probabilities":
             self._mark_first(NOT_PROBABILITY, ~_like_probabilities(table), mask)
         elif self.inputs == "logits":
             self._glance(table, mask)
         self.rows += len(table)
+
+    def _probe(self, table: Tensor) -> Tensor:
+        probe = (table if self.inputs == "logits" else table.abs()).amax(1)
+        return probe.sigmoid() if self.inputs == "logits" and table.shape[1] == 1 else probe
 
     def _glance(self, table: Tensor, mask: Tensor | None) -> None:
         if table.shape[1] > 1:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .audit import Audit, BadRowError
 from .classes import IGNORED, Classes
-from .numerics import at_least_float32, result_dtype, row_softmax
+from .numerics import at_least_float32, piece_rows, result_dtype, row_softmax
 
 Array: TypeAlias = Tensor | np.ndarray | Sequence[Any] | Mapping[Any, Any]
 
@@ -109,15 +109,18 @@ def normalised_logs(scores: Tensor, inputs: str) -> Tensor:
     return row_softmax(logits, log=True).clamp(min=IMPOSSIBLE)
 
 
-def log_probabilities(scores: Tensor, name: str, inputs: str) -> Tensor:
-    """Finite log-probabilities [rows, classes] of `as_shaped` scores, after checking each value."""
+def logs_of(table: Tensor, inputs: str) -> Tensor:
+    """`normalised_logs` of scores as users give them: in any precision, or as one column."""
+    return normalised_logs(both_columns(at_least_float32(table), inputs), inputs)
+
+
+def check_scores(table: Tensor, name: str, inputs: str) -> None:
+    """Raises for the first bad row of class scores [rows, columns]."""
     check_choice(inputs, "inputs", INPUTS[:2])
-    table = at_least_float32(scores.flatten(0, -2))
     audit = Audit(inputs, table.device)
-    if len(table):
-        audit.scores(table)
+    for chunk in table.split(8 * piece_rows(table.shape[1], table.device)) if len(table) else ():
+        audit.scores(at_least_float32(chunk))
     audit.raise_faults(name)
-    return normalised_logs(both_columns(table, inputs), inputs)
 
 
 def as_column(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.counts import class_counts
+from ..core.numerics import piece_rows
 from ..core.rows import DENSE_CLASSES
 from .posteriors import Posteriors
 
@@ -40,25 +41,27 @@ class GroupedRows:
             if classes > width:
                 posterior, places = posterior.topk(width, sorted=False)
             values.append(posterior.float().clamp(min=1e-20))
-            cells.append(places + classes * chunk.labels[:, None])
+            cells.append((places + classes * chunk.labels[:, None]).int())
         assert target.rows.labels is not None
         sizes = class_counts(target.rows.labels, num_groups)
         return cls(torch.cat(values), torch.cat(cells), sizes, classes)
 
-    def posteriors(self, ratios: Tensor) -> Tensor:
-        """[m, w] where each group's mix is `ratios` [G, K] times the pooled one."""
-        joint = ratios.float().clamp(min=1e-15).take(self.cells).mul_(self.values)
-        return joint.div_(joint.sum(1, keepdim=True))
-
-    def sums(self, table: Tensor) -> Tensor:
-        """[G, K] of a table [m, w]."""
-        sums = self.sizes.new_zeros(len(self.sizes) * self.num_classes)
-        sums.scatter_add_(0, self.cells.view(-1), table.double().reshape(-1))
+    def sums(self, ratios: Tensor, power: int = 1) -> Tensor:
+        """[G, K] of the posteriors, where each group's mix is `ratios` [G, K] times the pooled."""
+        ratios = ratios.float().clamp(min=1e-15).flatten()
+        sums, step = (
+            self.sizes.new_zeros(len(ratios)),
+            piece_rows(self.values.shape[1], ratios.device),
+        )
+        for values, cells in zip(self.values.split(step), self.cells.split(step), strict=True):
+            joint = ratios.index_select(0, cells.flatten()).view_as(values).mul_(values)
+            posteriors = joint.div_(joint.sum(1, keepdim=True)).pow_(power)
+            sums.index_add_(0, cells.flatten(), posteriors.flatten().double())
         return sums.view(-1, self.num_classes)
 
     @cached_property
     def pooled_sums(self) -> Tensor:
-        return self.sums(self.values / self.values.sum(1, keepdim=True))
+        return self.sums(self.sizes.new_ones(len(self.sizes), self.num_classes))
 
 
 class GroupMixes(NamedTuple):
@@ -109,7 +112,7 @@ def group_mixes(
     offset = _anchor(rows, pooled) / pooled
 
     def counts(mixes: Tensor) -> Tensor:
-        return rows.sums(rows.posteriors(mixes * offset)) / design_effect
+        return rows.sums(mixes * offset) / design_effect
 
     def step(mixes: Tensor) -> Tensor:
         return (counts(mixes) + concentration * pooled) / (worth + concentration)
@@ -127,8 +130,7 @@ def group_mixes(
 
     # A class that seems absent has the variance of one with half a row.
     padded = (mixes * (worth + concentration) + 0.5) / (worth + concentration + 1)
-    posteriors = rows.posteriors(padded * offset)
-    mean, square = (rows.sums(t) / sizes.clamp(min=1) for t in (posteriors, posteriors**2))
+    mean, square = (rows.sums(padded * offset, power) / sizes.clamp(min=1) for power in (1, 2))
     labelled = padded * (1 - padded)
     efficiency = ((square - mean**2) / labelled).clamp(0, 1)
     efficiency = efficiency.maximum(_own_efficiency(information) / (1 + 2 * worth * padded))
@@ -149,7 +151,7 @@ def _anchor(rows: GroupedRows, pooled: Tensor) -> Tensor:
     ratios, sums = torch.ones_like(pooled), rows.pooled_sums
     for _ in range(2):
         ratios = ratios * pooled / (sums.sum(0) / rows.sizes.sum()).clamp(min=TINY)
-        sums = rows.sums(rows.posteriors(ratios.expand_as(sums)))
+        sums = rows.sums(ratios.expand_as(sums))
     return ratios.clamp(0.5, 2)
 
 

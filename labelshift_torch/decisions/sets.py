@@ -41,7 +41,8 @@ def set_thresholds(beliefs: Beliefs) -> Tensor:
     lighter = weights.cumsum(0) - weights
     missed = torch.searchsorted(lighter, allowed, right=True)
     # The classes are missed at different rates, so an error in the mix moves the coverage.
-    rates = torch.stack([class_counts(labels[: max(0, n - 1)], len(mix)) for n in missed.tolist()])
+    between = labels.tensor_split((missed - 1).clamp(min=0).flip(0).tolist())[:-1]
+    rates = torch.stack([class_counts(part, len(mix)) for part in between]).cumsum(0).flip(0)
     rates = rates / counts.clamp(min=1)
     deviation = ((rates - (rates @ mix)[:, None]) ** 2 @ beliefs.mix_variance).sqrt()
     deviation = deviation + beliefs.misfit * 2 * (misses * (1 - misses)).sqrt()

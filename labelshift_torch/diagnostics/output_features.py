@@ -74,7 +74,7 @@ def distinct_target_rows(rows: Rows, num_source: int) -> float:
     Repeats never count for less than a hundred rows, so that a stuck input is still noticed.
     """
     mixer = torch.arange(1, rows.values.shape[1] + 1, device=rows.values.device).double().sqrt()
-    keys = (rows.values * mixer).sum(1)
+    keys = (rows.values * mixer).sum(1).view(torch.int64)  # which sort sooner than floats
     values, counts = keys[num_source:].unique(return_counts=True)
     total, pairs = len(rows) - num_source, 0
     if len(values) < total:

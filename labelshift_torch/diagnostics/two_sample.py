@@ -36,7 +36,7 @@ def two_sample_test(
     outputs = _standardised(probs if suspected is None else _sketch(rows, probs, suspected, seed))
     sureness = features.squashed(features.confidence(rows, probs)).float()
     sureness -= sureness.mean(0)
-    sums = _permuted_sums(torch.cat([outputs, sureness], 1), n, seed + 2)
+    sums = _permuted_sums(torch.cat([outputs.mT, sureness.mT]).mT, n, seed + 2)
     by_class, by_confidence = sums.split([outputs.shape[1], sureness.shape[1]])
     if suspected is not None:
         # The halves of a stratified set err in opposite ways, so only the suspected way counts.
@@ -53,12 +53,20 @@ def two_sample_test(
     distinct = min(features.distinct_target_rows(rows, n), m / design_effects[1])
     inflation = (design_effects[0] / n + 1 / distinct) / (1 / n + 1 / m)
     statistics[:, 0] /= inflation
-    as_large = n + m - torch.searchsorted(statistics.sort().values, statistics * TIE)
-    rarity = as_large.double().reciprocal().sum(0)
+    rarity = _as_large(statistics).reciprocal().sum(0)
     p_value = (rarity >= rarity[0] * (1 - 1e-12)).double().mean()
     found, typical = statistics[:, 0], statistics.mean(1)
     distance = (found - typical).max().clamp(min=0).mul(inflation).sqrt() * (1 / n + 1 / m)
     return float(p_value), float((found / typical).max()), float(distance)
+
+
+def _as_large(statistics: Tensor) -> Tensor:
+    """How many in its row are as large as each of these positive `statistics`."""
+    # Such floats are ordered as their bits are, and a CPU sorts integers many times sooner.
+    order = torch.stack([row.argsort() for row in statistics.float().view(torch.int32)])
+    rising = statistics.gather(1, order).cummax(1).values
+    counts = statistics.shape[1] - torch.searchsorted(rising, rising * TIE)
+    return torch.empty_like(statistics).scatter_(1, order, counts.double())
 
 
 def _sketch(rows: Rows, probs: Tensor, suspected: Tensor, seed: int) -> Tensor:
@@ -86,7 +94,7 @@ def _permuted_sums(columns: Tensor, num_source: int, seed: int) -> Tensor:
     """
     total = len(columns)
     order = random_order(total, seed, columns.device)
-    spectrum = torch.fft.rfft(columns[order].mT.contiguous())
+    spectrum = torch.fft.rfft(columns.mT.contiguous().index_select(1, order))
     mask = (order < num_source).to(columns.dtype) - num_source / total
     return torch.fft.irfft(spectrum.mul_(torch.fft.rfft(mask).conj()), total)
 

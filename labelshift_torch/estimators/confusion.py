@@ -75,7 +75,8 @@ class RLLS:
     C is the confusion matrix [K, K] and μ the target's mean prediction [K]. Pass it as `method=`.
 
     Args:
-        alpha: how hard the weights are pulled toward 1. Lower it for hundreds of classes.
+        alpha: how hard the weights are pulled toward 1. By default the paper's 0.01, and past 30
+            classes 0.3 / K: C shrinks as 1 / K, so a fixed pull would hide any shift.
         delta: ρ bounds the error of C with probability 1 − delta.
 
     Raises:
@@ -87,7 +88,7 @@ class RLLS:
     tensor([0.7500, 0.2500], dtype=torch.float64)
     """
 
-    alpha: float = 0.01
+    alpha: float | None = None
     delta: float = 0.05
 
     name: ClassVar[str] = "rlls"
@@ -95,14 +96,15 @@ class RLLS:
     max_classes: ClassVar[int | None] = MATRIX_CLASSES
 
     def __post_init__(self) -> None:
-        if not (self.alpha >= 0 and 0 < self.delta < 1):
+        if not ((self.alpha is None or self.alpha >= 0) and 0 < self.delta < 1):
             raise ValueError(f"RLLS needs alpha ≥ 0 and 0 < delta < 1; got {self}")
 
     def fit(self, evidence: Evidence) -> Fit:
         moments = Moments.of(evidence, evidence.soft)
         rows = float(evidence.effective_counts.sum())
         tail = 2 * math.log(2 * len(evidence.counts) / self.delta) / rows
-        penalty = self.alpha * (tail + 3 * math.sqrt(tail))
+        alpha = min(0.01, 0.3 / len(evidence.counts)) if self.alpha is None else self.alpha
+        penalty = alpha * (tail + 3 * math.sqrt(tail))
         # The bound is for scores that span 0 to 1. Faint ones have as much less error.
         means = moments.class_means
         penalty *= min(1.0, 10 * float((means.amax(0) - means.amin(0)).max()) + 1e-6)

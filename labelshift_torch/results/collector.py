@@ -125,7 +125,7 @@ class Collector:
                 _rows_of(block, at, size, scores.device) for at in range(0, len(scores), size)
             )
             probe = torch.cat([self._fold_chunk(side, *_by_label(*chunk)) for chunk in chunks])
-            audit.scores(scores, counted, _probe(probe))
+            audit.scores(scores, counted, probe)
 
     def _checked_labels(
         self, side: str, labels: Tensor | None, mask: Tensor | None
@@ -291,14 +291,6 @@ def _by_label(table: Tensor, labels: Tensor | None, mask: Tensor | None) -> Batc
     # NumPy sorts 16-bit keys by radix, in a tenth of torch's time.
     order = torch.from_numpy(labels.short().numpy().argsort(kind="stable"))
     return Batch(table.index_select(0, order), labels[order], None if mask is None else mask[order])
-
-
-def _probe(values: Tensor) -> Tensor | None:
-    """For `Audit.scores`. A CPU can afford to look at the total first, and search only then."""
-    if not values.is_cpu:
-        return values
-    total = values.sum()
-    return total[None] if total.isfinite() else None
 
 
 def _form(batch: Batch) -> tuple[object, ...]:

@@ -1,13 +1,15 @@
 """The methods by which an `Estimate` answers what the mix was wanted for."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
+from ..calibration.correction import Corrector
 from ..core.classes import Classes
-from ..core.inputs import Array
-from ..core.numerics import as_result, plain_torch
+from ..core.inputs import Array, as_shaped, check_scores, logs_of
+from ..core.numerics import as_result, piece_rows, plain_torch, result_dtype, working_device
 from ..decisions.costs import cheapest, cost_matrix
 from ..decisions.metrics import Performance
 from ..decisions.ranking import Threshold, threshold_for
@@ -23,11 +25,65 @@ class Deciding(ABC):
     groups: Groups
 
     @abstractmethod
-    def correct(self, logits: Array, groups: Array | None = None) -> Tensor: ...
+    def _corrector(self) -> Corrector: ...
 
     @property
     @abstractmethod
     def outlook(self) -> Outlook: ...
+
+    def _for_each_row(
+        self,
+        logits: Array,
+        groups: Array | None,
+        rule: Callable[["Deciding", Tensor], Tensor],
+        precision: torch.dtype = torch.float64,
+    ) -> Tensor:
+        """`rule` of the rows' estimate and their corrected log-probabilities, chunk by chunk."""
+        pooled, scores = self._corrector(), as_shaped(logits, "logits", self.classes)
+        table, device = scores.flatten(0, -2), pooled.log_prior.device
+        check_scores(table, "logits", self.inputs)
+        device, step = working_device(device), piece_rows(self.classes.count, device)
+        parts: Iterable[tuple[Deciding, Iterable[Tensor | slice]]]
+        if groups is None or not len(table):
+            parts = [(self, (slice(at, at + step) for at in range(0, max(1, len(table)), step)))]
+        else:
+            keyed = self.groups.rows_of(groups, scores.shape[:-1])
+            parts = ((self.groups.get(key, self), rows.split(step)) for key, rows in keyed)
+        results = None
+        for found, chunks in parts:
+            corrector = pooled if found is self else found._corrector()
+            for rows in chunks:
+                log_probs = logs_of(table[rows].to(device), self.inputs).to(precision)
+                result = rule(found, corrector.from_log_probabilities(log_probs))
+                if result.is_floating_point():
+                    result = result.to(result_dtype(table.device))
+                if results is None:
+                    results = table.new_empty(len(table), *result.shape[1:], dtype=result.dtype)
+                results[rows] = result.to(table.device)
+        assert results is not None
+        return results.unflatten(0, scores.shape[:-1])
+
+    @plain_torch()
+    def correct(self, logits: Array, groups: Array | None = None) -> Tensor:
+        """The target's log-probabilities, from outputs of the kind that were estimated on.
+
+        The outputs are first calibrated on the validation rows, if those were kept. The mix used is
+        shrunk by its noise, so that no class is ruled out on the word of a noisy zero. Where the
+        inputs changed too, the outputs are aligned, and where nothing fits, only calibrated.
+
+        Args:
+            logits: [n, K], [n, ..., K], or [n] for two classes. A data frame is read by name.
+            groups: [n] each row's group, whose own mix is then used. A group that the estimate has
+                not seen gets the pooled mix.
+
+        Returns:
+            [n, K] or [n, ..., K], in the order of `class_names` and on the device of `logits`.
+
+        Raises:
+            ValueError: a row is bad, the columns are not the classes, or the estimate is from
+                features.
+        """
+        return self._for_each_row(logits, groups, lambda _, log_probs: log_probs)
 
     @plain_torch()
     def performance(self, corrected: bool = False) -> Performance:
@@ -74,7 +130,8 @@ class Deciding(ABC):
         >>> ls.estimate(*val, val[0]).decide([[2.0, -2.0]], costs=[[0, 1], [50, 0]])
         tensor([1])
         """
-        return cheapest(self.correct(logits, groups), cost_matrix(costs, self.classes))
+        matrix = cost_matrix(costs, self.classes)
+        return self._for_each_row(logits, groups, lambda _, log_probs: cheapest(log_probs, matrix))
 
     def threshold(
         self, *, precision: float | None = None, recall: float | None = None
@@ -135,15 +192,10 @@ class Deciding(ABC):
         >>> ls.estimate(*val, val[0]).prediction_sets([[2.0, -2.0], [-2.0, 2.0]]).tolist()
         [[True, True], [False, True]]
         """
-        place, log_probs = level_place(level), self.correct(logits, groups)
+        place = level_place(level)
 
-        def within(found: Deciding, rows: Tensor) -> Tensor:
-            thresholds = found.outlook.set_thresholds[:, place].to(rows.device)
-            return rows >= (thresholds[:-1] if each_class else thresholds[-1])
+        def within(found: Deciding, log_probs: Tensor) -> Tensor:
+            thresholds = found.outlook.set_thresholds[:, place].to(log_probs.device)
+            return log_probs >= (thresholds[:-1] if each_class else thresholds[-1])
 
-        if groups is None:
-            return within(self, log_probs)
-        table, sets = log_probs.flatten(0, -2), torch.empty_like(log_probs, dtype=torch.bool)
-        for key, rows in self.groups.rows_of(groups, log_probs.shape[:-1]):
-            sets.view(table.shape)[rows] = within(self.groups.get(key, self), table[rows])
-        return sets
+        return self._for_each_row(logits, groups, within, torch.float32)  # as the thresholds are

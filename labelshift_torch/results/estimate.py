@@ -14,7 +14,7 @@ from ..alignment.map import Alignment
 from ..calibration.correction import Corrector, class_weights
 from ..calibration.map import Calibration
 from ..core.classes import Classes
-from ..core.inputs import Array, as_prior, as_shaped, check_choice, log_probabilities
+from ..core.inputs import Array, as_prior, check_choice
 from ..core.numerics import as_result, plain_torch, result_dtype, working_device
 from ..core.storage import PathLike, State, atomic_path, moved, save_state
 from ..diagnostics.bound import weight_error_bound
@@ -264,36 +264,6 @@ class Estimate(Deciding):
         mix = self._widen(self.findings.posterior.rows_mix) if shifted else self.source_prior
         alignment = self.alignment if shifted else None
         return Corrector(self.calibration, mix, self.source_prior, self.inputs, alignment)
-
-    @plain_torch()
-    def correct(self, logits: Array, groups: Array | None = None) -> Tensor:
-        """The target's log-probabilities, from outputs of the kind that were estimated on.
-
-        The outputs are first calibrated on the validation rows, if those were kept. The mix used is
-        shrunk by its noise, so that no class is ruled out on the word of a noisy zero. Where the
-        inputs changed too, the outputs are aligned, and where nothing fits, only calibrated.
-
-        Args:
-            logits: [n, K], [n, ..., K], or [n] for two classes. A data frame is read by name.
-            groups: [n] each row's group, whose own mix is then used. A group that the estimate has
-                not seen gets the pooled mix.
-
-        Returns:
-            [n, K] or [n, ..., K], in the order of `class_names` and on the device of `logits`.
-
-        Raises:
-            ValueError: a row is bad, the columns are not the classes, or the estimate is from
-                features.
-        """
-        corrector, scores = self._corrector(), as_shaped(logits, "logits", self.classes)
-        log_probs = log_probabilities(scores, "logits", self.inputs)
-        if groups is None:
-            return corrector.exactly(log_probs, scores)
-        corrected = as_result(log_probs, scores.device).contiguous()
-        for key, rows in self.groups.rows_of(groups, scores.shape[:-1]):
-            own = log_probs[rows]
-            corrected[rows] = self.groups.get(key, self)._corrector().exactly(own, own)
-        return corrected.unflatten(0, scores.shape[:-1])
 
     @property
     def has_rows(self) -> bool:

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..alignment.explanation import verdict_of
 from ..core.audit import BadRowError
 from ..core.counts import class_counts
-from ..core.inputs import as_column, as_shaped, both_columns, counted_rows, normalised_logs
-from ..core.numerics import at_least_float32, piece_rows, plain_torch
+from ..core.inputs import as_column, as_shaped, counted_rows, logs_of
+from ..core.numerics import piece_rows, plain_torch
 from ..core.rows import Rows, RowSample
 from ..core.samples import evenly
 from ..decisions.group_mixes import GroupedRows, Information, group_mixes
@@ -105,8 +105,7 @@ def _collected(
         sizes = torch.nn.functional.pad(sizes, (0, len(keys) - len(sizes)))
         sizes += class_counts(labels[kept], len(keys)).to(device)
         for chunk in kept.split(max(256, piece_rows(classes, device))) if len(kept) else ():
-            table = at_least_float32(scores.flatten(0, -2)[chunk].to(device))
-            log_probs = normalised_logs(both_columns(table, found.inputs), found.inputs).float()
+            log_probs = logs_of(scores.flatten(0, -2)[chunk].to(device), found.inputs).float()
             if log_probs[:, 0].isnan().any():
                 raise BadRowError(
                     "target_logits", seen + int(chunk[log_probs[:, 0].isnan()][0]), "not_finite"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..alignment.map import Alignment
 from ..calibration.fit import Calibration
-from ..core.inputs import both_columns, normalised_logs
+from ..core.inputs import logs_of
 from ..core.numerics import piece_rows
 from ..core.rows import Rows
 
@@ -51,7 +51,7 @@ class Reader:
 
     def log_probs(self, table: Tensor) -> Tensor:
         """[n, K], with the top k that validation rows kept, so that one calibration serves both."""
-        log_probs = normalised_logs(both_columns(table, self.inputs), self.inputs)
+        log_probs = logs_of(table, self.inputs)
         return Rows.of(log_probs, self.top).dense().double()
 
     def aligned(self, log_likelihood: Tensor) -> Tensor:

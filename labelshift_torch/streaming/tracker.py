@@ -11,7 +11,7 @@ from ..calibration.fit import Calibration, fit_rows
 from ..core.audit import Audit
 from ..core.classes import Classes, ClassNames
 from ..core.inputs import Array, as_column, check_choice, counted_rows, shape_of
-from ..core.numerics import as_result, plain_torch, working_device
+from ..core.numerics import as_result, piece_rows, plain_torch, working_device
 from ..core.rows import Rows
 from ..core.samples import at_most
 from ..core.storage import PathLike, State, moved, save_state
@@ -246,8 +246,9 @@ class PriorTracker:
         corrector = Corrector(
             self._reader.calibration, mix, self._source_prior, self.inputs, self._reader.alignment
         )
-        corrected = corrector.exactly(self._reader.log_probs(table), scores)
-        return as_result(corrected, device)
+        chunks = table.split(piece_rows(self.num_classes, table.device))
+        parts = [corrector.from_log_probabilities(self._reader.log_probs(rows)) for rows in chunks]
+        return as_result(torch.cat(parts).contiguous(), device).unflatten(0, scores.shape[:-1])
 
     def state_dict(self) -> State:
         """CPU tensors and builtins, from which `from_state_dict` resumes exactly."""

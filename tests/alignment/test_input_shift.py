@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import labelshift_torch as ls
-from labelshift_torch.alignment.features import Features
+from labelshift_torch.alignment.features import ChangeFeatures, weighted_sum
 
 from .world import SKEWED, accuracy, best_accuracy, changed, mix_error, rows
 
@@ -28,11 +28,14 @@ def collected(method, **options):
 def test_the_jacobian_is_autograds():
     generator = torch.Generator().manual_seed(0)
     table, moves = torch.randn(2, 30, 4, generator=generator, dtype=torch.float64)
-    features, weights = Features(table[0], torch.tensor(0.7), table[1]), moves[:, 0].abs()
+    features, weights = ChangeFeatures(table[0], torch.tensor(0.7), table[1]), moves[:, 0].abs()
     expected = torch.autograd.functional.jacobian(
-        lambda step: weights @ features(table + step * moves), table.new_zeros(4)
+        lambda step: weighted_sum(weights, features(table + step * moves)), table.new_zeros(4)
     )
-    torch.testing.assert_close(features.jacobian(table, weights, moves), expected)
+    found = features.jacobian(features(table), weights[:, None] * moves)
+    torch.testing.assert_close(found, expected)
+    alike = weights[:, None], weights[:, None].expand_as(table)
+    torch.testing.assert_close(*(features.jacobian(features(table), each) for each in alike))
 
 
 def test_the_mix_and_the_best_accuracy_are_recovered(found):

@@ -81,3 +81,19 @@ def test_without_rows_the_remedy_is_named():
     statistics.update_target(target)
     with pytest.raises(ValueError, match="keep_rows=True"):
         statistics.estimate().performance()
+
+
+def test_rows_past_one_chunk_get_what_they_get_alone():
+    problem = shifted(np.full(40, 1 / 40), 2000, 30_000, separation=3.0)
+    sites, few = np.arange(30_000) % 2, slice(29_900, None)
+    found = ls.estimate(problem.val, problem.labels, problem.target[:2000], groups=sites[:2000])
+    for groups in (None, sites):
+        last = problem.target[few], None if groups is None else groups[few]
+        whole = found.correct(problem.target, groups)
+        assert whole.is_contiguous()
+        np.testing.assert_allclose(whole[few], found.correct(*last), atol=1e-12)
+        sets = found.prediction_sets(problem.target, groups=groups)
+        assert sets[few].equal(found.prediction_sets(last[0], groups=last[1]))
+    problem.target[29_950, 3] = np.nan
+    with pytest.raises(ls.BadRowError, match="row 29950"):
+        found.decide(problem.target, np.ones(40), sites)

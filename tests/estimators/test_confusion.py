@@ -5,7 +5,7 @@ from scipy.special import softmax
 
 import labelshift_torch as ls
 
-from ..synthetic import shifted
+from ..synthetic import distance, shifted
 
 
 def moments(problem, hard=False):
@@ -64,3 +64,9 @@ def test_the_validation_rows_as_target_give_weights_of_one(method):
 def test_too_many_classes_are_refused_before_any_work(method):
     with pytest.raises(ValueError, match=r"at most 12,000 classes.*'auto'"):
         ls.ShiftStatistics(100_000, method)
+
+
+def test_rlls_finds_a_shift_among_hundreds_of_classes():
+    problem = shifted(np.random.default_rng(0).dirichlet([0.3] * 600), 6000, separation=3.5)
+    assert distance(ls.estimate(*problem.arrays, "rlls").target_prior, problem.mix) < 0.15
+    assert distance(ls.estimate(*problem.arrays, ls.RLLS(0.01)).target_prior, problem.mix) > 0.25
