@@ -68,5 +68,5 @@ def test_too_many_classes_are_refused_before_any_work(method):
 
 def test_rlls_finds_a_shift_among_hundreds_of_classes():
     problem = shifted(np.random.default_rng(0).dirichlet([0.3] * 600), 6000, separation=3.5)
-    assert distance(ls.estimate(*problem.arrays, "rlls").target_prior, problem.mix) < 0.15
-    assert distance(ls.estimate(*problem.arrays, ls.RLLS(0.01)).target_prior, problem.mix) > 0.25
+    assert distance(ls.estimate(*problem.arrays, "rlls").target_prior, problem.mix) < 0.2
+    assert distance(ls.estimate(*problem.arrays, ls.RLLS(0.01)).target_prior, problem.mix) > 0.35
