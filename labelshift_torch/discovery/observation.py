@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..tracing.internals import pop_if_innermost, push_mode
 from ..tracing.isolation import eager, fingerprint, same_fingerprint
 from ..tracing.loss_call import LossCall
 from ..tracing.nested import Path, copied, tensors, walk
@@ -97,7 +98,7 @@ class Observation(Tape):
             if operation.function or all(key[:2] in inner for key in operation.args.outputs)
         ]
         self.rewind()
-        self.operations = operations
+        self.log += operations
         self.losses = [(c, self.origins(c.input), self.origins(c.target)) for c, *_ in self.losses]
 
     def _model_now(self) -> tuple[Tensor, list[bool]]:
@@ -107,13 +108,13 @@ class Observation(Tape):
         def around(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             occurrence = self._occurrences[name]
             self._occurrences[name] += 1
-            if not self.pause():
+            if not pop_if_innermost(self):
                 self._layers.append((name, output := forward(*args, **kwargs)))
                 return output
             try:
                 return self._call(name, occurrence, part, forward, args, kwargs)
             finally:
-                self.__enter__()
+                push_mode(self)
 
         return around
 

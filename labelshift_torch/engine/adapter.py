@@ -219,7 +219,9 @@ class Adapter:
         self._passes.warn_of_unlabelled_positions()
         self._notes.target, self._notes.is_pinned = self._signature, self._given_target is not None
 
-    def _start_training(self, resumed: bool, loader: Any, limit: int | None) -> None:
+    def _start_training(
+        self, resumed: bool, loader: Any, limit: int | None, loss_of: Callable[[Any], Any]
+    ) -> None:
         """Have weights ready for the first step: a checkpoint's, or newly estimated ones."""
         engine, passes, source = self._engine, self._passes, self._required_source()
         if self._own_target().is_one_shot and self._every:
@@ -241,7 +243,7 @@ class Adapter:
             self._compute()
             self._note_model()
             self._warn_if_untrained()
-        self._training = Training(passes)
+        self._training = Training(passes, loss_of)
         if self._corrects:
             self._outlets()
 

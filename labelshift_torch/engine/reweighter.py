@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,9 +21,7 @@ from ..estimators.names import as_estimator
 from ..results.estimate import Estimate
 from ..results.statistics import ShiftStatistics
 from ..reweighting.by_hand import adjusts_logits
-from ..reweighting.gradients import WithScaledGradient
-from ..reweighting.losses import adjustment, row_weights
-from ..tracing.score_form import possible_forms
+from ..reweighting.logit_weighting import LogitWeighting
 from .aligning import Aligner
 from .formats import REWEIGHTER
 from .label_counts import LabelCounts
@@ -130,6 +127,7 @@ class Reweighter:
         self.validation_rows: Rows | None = None  # behind the latest estimate or calibration
         self._statistics: ShiftStatistics | None = None
         self._passes: Passes | None = None
+        self._weigher: LogitWeighting | None = None
         self._device = torch.device("cpu")
         self.restart(same_model=False)
 
@@ -186,8 +184,7 @@ class Reweighter:
         self._passes.read_target(target)
         if train_loader is not None:
             self._passes.read_training_labels(train_loader)
-        if self.mix is not None:
-            self.mix.has_had_last_batch = train_loader is None
+        self.note_last_batch(train_loader is None)
         return self.compute(aligner=self._passes.aligner(target, val_loader))
 
     def update_source(self, logits: Array, labels: Array, mask: Array | None = None) -> None:
@@ -203,10 +200,25 @@ class Reweighter:
         """
         self._collecting(logits).update_target(logits, mask, labels=labels)
 
-    def update_train(self, labels: Tensor, ignore_index: int | None = -100) -> None:
+    def update_train(self, labels: Tensor | list[int], ignore_index: int | None = -100) -> None:
         """Count training labels, as `weigh` does. With `ignore_index=None` they are counts [K]."""
         self.applied_weights = self.weights if self.reweight else None
         (self.mix or self.mix_of(len(self.required().weights))).add(labels, ignore_index)
+
+    @property
+    def needs_train_labels(self) -> bool:
+        """Whether only the labels given to `update_train` can tell the training mix."""
+        return self.mix is None or self.mix.is_provisional
+
+    def note_last_batch(self, is_last: bool = True) -> None:
+        """Say whether the labels counted so far are those of a whole epoch."""
+        if self.mix is not None:
+            self.mix.has_had_last_batch = is_last
+
+    def end_epoch(self) -> None:
+        """Begin to count the training labels anew."""
+        if self.mix is not None:
+            self.mix.end_epoch()
 
     def expect_train(self, counts: LabelCounts | None, classes: int) -> None:
         """Take this rank's reading of the training loader."""
@@ -395,23 +407,11 @@ class Reweighter:
             RuntimeError: If there is no estimate yet.
             ValueError: If there is not one row of logits for each label.
         """
-        classes = len(self.required().weights)
-        form = next((f for f in possible_forms(logits, labels) if f.num_classes == classes), None)
-        if form is None or self.weights is None:
-            raise ValueError(
-                f"logits must hold {classes} scores for each label; got shapes "
-                f"{list(logits.shape)} and {list(labels.shape)}"
-            )
-        soft = form.is_one_hot(labels, logits)
-        self.update_train(*((form.rows(labels).sum(0), None) if soft else (labels, -100)))
-        weights = self.weights.to(torch.promote_types(logits.dtype, torch.float32)).to(
-            logits.device
-        )
-        if not self.reweight:
-            return logits
-        if soft or self.adjusts_logits:
-            return replace(form, inputs=self.inputs).shifted(logits, adjustment(weights))
-        return WithScaledGradient.apply(logits, form.spread(row_weights(labels, weights), logits))
+        if self._weigher is None or self._weigher.weights is not self.weights:
+            self.required()
+            self._weigher = LogitWeighting(self.weights, self.inputs, self.adjusts_logits)  # type: ignore[arg-type]
+        self.update_train(*self._weigher.seen(logits, labels))
+        return self._weigher(logits, labels) if self.reweight else logits
 
     def required(self) -> Estimate:
         """`estimate`, or a RuntimeError if there is none yet."""

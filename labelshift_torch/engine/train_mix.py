@@ -4,6 +4,7 @@ It is read from the training loader before the first step, so the first epoch is
 The labels that reach the loss are counted too, and win where they contradict the loader.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from .label_counts import LabelCounts
 from .ranks import Ranks
 
 LEAST_COUNT = 0.5  # for a class that was never seen, so that its weight stays finite
-_WAITING_BATCHES = 256
+_WAITING_BATCHES, _LISTED_LABELS = 256, 2**14
 
 
 class TrainMix:
@@ -21,14 +22,20 @@ class TrainMix:
         self.classes, self._ranks = classes, ranks
         self._so_far = torch.zeros(classes, dtype=torch.float64)  # at the loss, in this epoch
         self._waiting: list[Tensor] = []
+        self._listed: list[int] = []
         self._ignored = -100
         self._expected: LabelCounts | None = None
         self._last_epoch: Tensor | None = None
         self.has_had_last_batch = False  # of the epoch in progress
         self.saw_all_rows = False  # whether the latest `counts` are of a whole epoch
 
-    def add(self, seen: Tensor, ignored: int | None) -> None:
+    def add(self, seen: Tensor | list[int], ignored: int | None) -> None:
         """`seen` is class indices, or with `ignored` None a count for each class. No host sync."""
+        if isinstance(seen, list):
+            self._listed += seen
+            if len(self._listed) >= _LISTED_LABELS:
+                self._flush()
+            return
         seen = seen.as_subclass(Tensor)
         if ignored is None:
             self._count(
@@ -44,6 +51,9 @@ class TrainMix:
         self._so_far = self._so_far.to(counts.device) + counts
 
     def _flush(self) -> None:
+        if self._listed:
+            self._count(class_counts(torch.from_numpy(np.array(self._listed)), self.classes))
+            self._listed = []
         if self._waiting:
             labels = torch.cat([*self._waiting[:-1], self._waiting[-1].reshape(-1)]).long()
             self._count(class_counts(labels.where(labels != self._ignored, -1), self.classes))
@@ -71,7 +81,7 @@ class TrainMix:
     def end_epoch(self) -> None:
         if self.has_had_last_batch and (seen := self._ranks.summed(self._seen())).sum() > 0:
             self._last_epoch = seen
-        self._waiting, self._so_far = [], torch.zeros_like(self._so_far)
+        self._waiting, self._listed, self._so_far = [], [], torch.zeros_like(self._so_far)
         self.has_had_last_batch = False
 
     def counts(self, guess: Tensor | None) -> Tensor | None:
@@ -97,7 +107,8 @@ class TrainMix:
         return {"so_far": self._seen(), "last_epoch": self._last_epoch}
 
     def load_state_dict(self, state: State) -> None:
-        self._waiting, self._so_far, self._last_epoch = [], state["so_far"], state["last_epoch"]
+        self._waiting, self._listed = [], []
+        self._so_far, self._last_epoch = state["so_far"], state["last_epoch"]
 
 
 def _differ(seen: Tensor, expected: Tensor, labels_a_row: float) -> bool:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..reweighting.balancing import UNEVEN, balancing_exponent, class_factors
 from ..reweighting.losses import adjustment
-from ..reweighting.step_weighting import Expected, StepWeighting
+from ..reweighting.step_weighting import Expected
+from ..reweighting.usual_step import UsualStepWeighting
 from ..tracing.nested import Path, copied, fetch, tensors
 from ..tracing.wrapping import EditedLogits
 from .passes import Passes
@@ -24,14 +25,17 @@ def for_the_loss(weights: Tensor, module: torch.nn.Module, device: torch.device)
 
 
 class Training:
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: Passes, loss_of: Callable[[Any], Any]) -> None:
+        """`loss_of` gives the loss in a step's result, if that is yet to be back-propagated."""
+        self._loss_of = loss_of
         self._passes, self._reweighter, self._reader = passes, passes.reweighter, passes.reader
         wiring, host = self._reader.wiring, self._reader.host
-        self._mix = self._reweighter.mix_of(wiring.form.num_classes)
-        self._like_labels = fetch(self._reader.example, wiring.label_path or ())
+        like = fetch(self._reader.example, wiring.label_path or ())
+        self._label_path = wiring.label_path
+        self._label_kind = _kind(like) if isinstance(like, Tensor) else None
         self._weights = self._reweighter.required().weights
         expected = Expected(wiring.form, wiring.outlets)
-        self._weighting = StepWeighting(
+        self._weighting = UsualStepWeighting(
             host.module, self._weights, self._reweighter.adjusts_logits, expected, host.compiler
         )
         self._batches, self._knows_balancing = 0, False
@@ -41,57 +45,53 @@ class Training:
     def start_epoch(self, loader: Any, limit: int | None) -> None:
         self._weighting.follow_module()
         self._passes.read_training_labels(loader, limit)
-        self._batches, self._exponent, self._knows_balancing = (
-            0,
-            None,
-            not self._reweighter.reweight,
-        )
+        self._batches, self._exponent = 0, None
+        self._knows_balancing = not self._reweighter.reweight
         self._follow_mix()
 
-    def step(self, step: Callable[[], Any], batch: Any, loss_of: Callable[[Any], Any]) -> Any:
-        """Run a training `step`. `loss_of` gives the loss in its result, if yet to be used."""
+    def step(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        """Run the training step `step(batch, *args)`."""
         reweighter, weighting, labels = self._reweighter, self._weighting, self._labels_in(batch)
-        if not reweighter.reweight:
-            if self._mix.is_provisional and len(labels) == 1:
-                (part,) = labels.values()
-                if not part.is_floating_point():
-                    reweighter.update_train(
-                        self._reader.labels(batch) if self._reader.hints.labels_fn else part
-                    )
-            return step()
-        if self._weights is not reweighter.weights:
-            host, self._weights = self._reader.host, reweighter.weights  # type: ignore[assignment]
-            weighting.weights = for_the_loss(self._weights, host.module, host.device)
-        if self._reader.hints.labels_fn is not None:
-            weighting.given_labels = partial(self._reader.labels, copied(batch, clone=False))
-        result, seen = weighting.run(step, labels, loss_of)
-        for index, (part, ignored) in enumerate(seen):
-            if index == 0 or (len(labels) > 1 and part is not seen[index - 1][0]):
-                reweighter.update_train(part, ignored)
+        if reweighter.reweight:
+            if self._weights is not reweighter.weights:
+                host, self._weights = self._reader.host, reweighter.weights  # type: ignore[assignment]
+                weighting.use(for_the_loss(self._weights, host.module, host.device))
+            if self._reader.hints.labels_fn is not None:
+                weighting.given_labels = partial(self._reader.labels, copied(batch, clone=False))
+            result, seen = weighting.run(partial(step, batch, *args), labels, self._loss_of)
+            last = None
+            for part, ignored in seen:
+                if last is None or (len(labels) > 1 and part is not last):
+                    reweighter.update_train(part, ignored)
+                last = part
+        else:
+            self._count_unweighted(labels, batch)
+            result = step(batch, *args)
+        self.has_trained = self.has_trained_since_validation = True
+        self._batches = done = self._batches + 1
+        is_due = done & (done - 1) == 0  # after 1, 2, 4, 8, ... batches
+        if is_due and (reweighter.needs_train_labels or weighting.on_loss is not None):
+            self._follow_mix()
         return result
+
+    def _count_unweighted(self, labels: dict[Path, Tensor], batch: Any) -> None:
+        if self._reweighter.needs_train_labels and len(labels) == 1:
+            (part,) = labels.values()
+            if not part.is_floating_point():
+                is_given = self._reader.hints.labels_fn is not None
+                self._reweighter.update_train(self._reader.labels(batch) if is_given else part)
 
     def _labels_in(self, batch: Any) -> dict[Path, Tensor]:
         """Where validation has them; else, as with several loaders, all parts like them."""
-        path, like = self._reader.wiring.label_path, self._like_labels
+        path, kind = self._label_path, self._label_kind
         if path is None:
             return {}
         own = fetch(batch, path)
         found = {path: own} if isinstance(own, Tensor) else {}
-        if not isinstance(like, Tensor) or (found and _alike(own, like)):
+        if kind is None or (found and _kind(own) == kind):
             return found
-        alike = {p: part for p, part in tensors(batch).items() if _alike(part, like)}
+        alike = {p: part for p, part in tensors(batch).items() if _kind(part) == kind}
         return {p: part for p, part in alike.items() if p[-1:] == path[-1:]} or alike or found
-
-    def after_batch(self, is_last: bool) -> None:
-        self.has_trained = self.has_trained_since_validation = True
-        self._mix.has_had_last_batch = is_last
-        self._batches += 1
-        is_due = self._batches & (self._batches - 1) == 0  # after 1, 2, 4, 8, ... batches
-        if is_due and (self._mix.is_provisional or self._weighting.on_loss is not None):
-            self._follow_mix()
-
-    def end_epoch(self) -> None:
-        self._mix.end_epoch()
 
     def _follow_mix(self) -> None:
         reweighter, exponent = self._reweighter, None
@@ -129,5 +129,5 @@ class Training:
         )
 
 
-def _alike(part: Tensor, like: Tensor) -> bool:
-    return part.ndim == like.ndim and part.is_floating_point() == like.is_floating_point()
+def _kind(labels: Tensor) -> tuple[int, bool]:
+    return labels.ndim, labels.dtype.is_floating_point

@@ -183,7 +183,7 @@ class TransformersCallback(Adapter, TrainerCallback):
         folder = self._checkpoint() if self._resume is True else Path(self._resume or "")
         if resumed := bool(self._resume) and (folder / STATE_FILE).exists():
             self.load_state_dict(CALLBACK.load(folder / STATE_FILE))
-        self._start_training(resumed, kwargs["train_dataloader"], None)
+        self._start_training(resumed, kwargs["train_dataloader"], None, loss_of=lambda _: None)
         if resumed and self._notes.validation_owed:
             self._validate_alone()
         self._trainer.log(self._engine.metrics())
@@ -192,11 +192,8 @@ class TransformersCallback(Adapter, TrainerCallback):
         def training_step(
             step: Callable[..., Any], model: Any, inputs: Any, *rest: Any, **named: Any
         ) -> Any:
-            loss = training.step(
-                partial(step, model, inputs, *rest, **named), inputs, lambda _: None
-            )
-            training.after_batch(self._trainer.accelerator.gradient_state.end_of_dataloader)
-            return loss
+            self._engine.note_last_batch(self._trainer.accelerator.gradient_state.end_of_dataloader)
+            return training.step(partial(step, model, **named), inputs, *rest)
 
         self._patches.enter_context(wrapped(self._trainer, "training_step", training_step))
 
@@ -206,7 +203,7 @@ class TransformersCallback(Adapter, TrainerCallback):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._training is not None:
-            self._training.end_epoch()
+            self._engine.end_epoch()
             if args.eval_strategy == "no" and self._training.has_trained_since_validation:
                 self._validate_alone()
                 self._log()

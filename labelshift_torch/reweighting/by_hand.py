@@ -71,7 +71,7 @@ def weighted_loss(
             weights = step.weights
         step.take_over(losses)
         loss = mean(losses, weights)
-        step.operations.append(Operation(lambda x, _: mean(x, None), (losses, labels), {}, loss))
+        step.log.append(Operation(lambda x, _: mean(x, None), (losses, labels), {}, loss))
         seen = rows.detach().movedim(1, 0).flatten(1).sum(1) if soft else rows
         return step.settle(loss, WEIGHTED, (seen, None if soft else ignore_index))
 

@@ -24,9 +24,26 @@ def upstream(start: Node, stops: Container[Node]) -> set[Node]:
     return seen
 
 
+def first_fork(start: Node, stops: Container[Node]) -> Node:
+    """The first of `stops`, or else the last node, that all gradient from `start` goes through."""
+    while start not in stops:
+        parents = [parent for parent, _ in start.next_functions if parent is not None]
+        if len(parents) != 1:
+            break
+        (start,) = parents
+    return start
+
+
 def scale_gradient(edge: GradientEdge, factors: Tensor) -> Any:
     """In each backward pass, multiply the gradient at `edge` by `factors`. Returns a handle."""
     return _edit_gradient(edge, lambda gradient: gradient * factors)
+
+
+def replace_gradient(edge: GradientEdge, loss: Tensor, gradient: Tensor) -> None:
+    """In the backward pass from `loss`, `edge` gets `gradient`, under the loss's own scale."""
+    scales: list[Tensor] = []
+    loss.register_hook(scales.append)
+    _edit_gradient(edge, lambda own: gradient * scales.pop().reshape(()) if scales else own)
 
 
 def scale_own_gradients(loss: Tensor, scaled: list[tuple[GradientEdge, Tensor, set[Node]]]) -> None:

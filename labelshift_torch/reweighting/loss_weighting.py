@@ -19,6 +19,7 @@ BY_HAND = (
     "is meant to train without weights goes inside `with labelshift_torch.unweighted():`."
 )
 WEIGHTED, EXEMPT, OTHER_TASK = "weighted", "exempt", "other task"
+Seen = list[tuple[Any, int | None]]  # as `seen_labels` gives them, or with the indices in a list
 
 running: ContextVar["LossWeighting | None"] = ContextVar("labelshift_torch", default=None)
 
@@ -27,17 +28,24 @@ class LossWeighting(Tape):
     """Within a `with`, cross-entropies over len(weights) classes are weighted, in this thread."""
 
     def __init__(self, weights: Tensor, adjust_logits: bool) -> None:
-        self.weights, self.adjust_logits = weights, adjust_logits
+        self.adjust_logits = adjust_logits
         self.exempting = False  # inside `unweighted`
+        self.use(weights)
         super().__init__()
+
+    def use(self, weights: Tensor) -> None:
+        self.weights = weights
 
     def rewind(self) -> None:
         super().rewind()
         self.settled: dict[Node, str] = {}  # results whose gradient needs nothing more, and why
-        self.seen: list[tuple[Tensor, int | None]] = []  # see `seen_labels`
-        self.class_losses: list[LossCall] = []
+        self.seen: Seen = []
+        self.class_losses: list[tuple[Tensor, Tensor]] = []  # their inputs and targets
         self.has_weighted = False
         self._unreduced: dict[Node, Any] = {}
+
+    def follow(self) -> None:
+        """Bring the record up to date, where a subclass puts that off."""
 
     def has_our_classes(self, call: LossCall) -> bool:
         if call.binary:
@@ -64,7 +72,7 @@ class LossWeighting(Tape):
             return self.checkpointed_loss(call)
         if not self.is_on_the_labels(call):
             return self.settle(call.run(), OTHER_TASK)
-        self.class_losses.append(call)
+        self.class_losses.append((call.input, call.target))
         self.has_weighted, weights = True, self.weights_for(call.input)
         if self.is_adjusted(call.input):
             loss = call.run()
@@ -134,4 +142,7 @@ class LossWeighting(Tape):
 
 
 def current() -> LossWeighting | None:
-    return None if torch.compiler.is_compiling() else running.get()
+    if torch.compiler.is_compiling() or (step := running.get()) is None:
+        return None
+    step.follow()
+    return step

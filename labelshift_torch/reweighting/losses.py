@@ -11,7 +11,7 @@ SHORT_BATCH = 256  # up to here, Python counts labels sooner than torch starts t
 
 def row_weights(labels: Tensor, weights: Tensor) -> Tensor:
     """β[y]. Ignored labels lie outside the classes; their loss is 0, so any weight serves."""
-    return weights[labels.long().clamp(0, len(weights) - 1)]
+    return weights[labels.long().clamp(0, weights.shape[0] - 1)]
 
 
 def adjustment(weights: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ that mix several labels have no one weight, so their logits are adjusted by −l
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 
+from ..tracing.internals import pop_if_innermost, push_mode
 from ..tracing.isolation import eager
 from ..tracing.loss_call import LossCall
 from ..tracing.nested import Path, tensors
@@ -21,12 +23,21 @@ from ..tracing.score_form import ScoreForm, possible_forms
 from ..tracing.tape import Meeting, Origins, Output, tensors_among
 from ..tracing.wrapping import Around, Wrapped, submodules
 from .compiling import compiled_forwards
-from .gradients import Node, scale_gradient, scale_own_gradients, upstream
-from .loss_weighting import BY_HAND, EXEMPT, OTHER_TASK, WEIGHTED, LossWeighting, running
+from .gradients import (
+    Node,
+    first_fork,
+    replace_gradient,
+    scale_gradient,
+    scale_own_gradients,
+    upstream,
+)
+from .hand_written import adjusted_gradient, are_mixed, learnt_rescalings
+from .loss_weighting import BY_HAND, EXEMPT, OTHER_TASK, WEIGHTED, LossWeighting, Seen, running
 from .losses import adjustment, row_weights
 
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 _MAKING_LOGITS = (functional.linear, functional.interpolate)  # as a step may, outside any module
+WATCHED = {*_BACKWARD, *_MAKING_LOGITS}  # beside the losses
 _OTHER_LABELS = (
     "The step has a loss over as many classes that is not on the batch's labels, as far as they "
     "were found. If that is the class loss, pass labels_fn=lambda batch: ..., which returns them. "
@@ -90,67 +101,70 @@ class StepWeighting(LossWeighting):
 
     def run(
         self, step: Callable[[], Any], labels: dict[Path, Tensor], loss_of: Callable[[Any], Any]
-    ) -> tuple[Any, list[tuple[Tensor, int | None]]]:
+    ) -> tuple[Any, Seen]:
         """`step`'s result, and the labels that reached its loss, as `seen_labels` gives them.
 
         `labels` are the batch's. `loss_of` gives the loss that the caller will back-propagate, if
         the step does not do that itself.
         """
         self.labels, token = labels, running.set(self)
-        for path, part in labels.items():
-            self.mark(part, Origins(frozenset([path])))
+        self._mark_labels()
         try:
-            with self._networks, self:
-                if not self._compiled:
-                    result = step()
-                else:  # the networks stay compiled, and only the step's own code is not
-                    with eager():
-                        result = step()
-            if isinstance(loss := loss_of(result), Tensor):
-                self._before_backward(loss)
-            if self._trains_unweighted and not self._trains_weighted:
-                raise RuntimeError(
-                    "No loss was reweighted in this training step: it has none on both the "
-                    f"batch's labels and a module's scores for {len(self.weights)} classes. "
-                    f"{_OTHER_LABELS if OTHER_TASK in self.settled.values() else ''}{BY_HAND}"
-                )
-            if OTHER_TASK in self.settled.values() and not self._has_warned:
-                self._has_warned = True
-                warnings.warn(
-                    f"{_OTHER_LABELS}Else, it is left unweighted, as `unweighted` would.",
-                    stacklevel=1,
-                )
-            return result, self.seen
+            # Compiled networks stay so, and only the step's own code is not.
+            with eager() if self._compiled else nullcontext(), self._networks, self:
+                result = step()
+            return result, self._concluded(loss_of(result))
         finally:
             running.reset(token)
             self.rewind()
 
+    def _mark_labels(self) -> None:
+        for path, part in self.labels.items():
+            self.mark(part, Origins(frozenset([path])))
+
+    def _concluded(self, loss: Any) -> Seen:
+        if isinstance(loss, Tensor):
+            self._before_backward(loss)
+        has_other_task = OTHER_TASK in self.settled.values()
+        if self._trains_unweighted and not self._trains_weighted:
+            raise RuntimeError(
+                "No loss was reweighted in this training step: it has none on both the "
+                f"batch's labels and a module's scores for {len(self.weights)} classes. "
+                f"{_OTHER_LABELS * has_other_task}{BY_HAND}"
+            )
+        if has_other_task and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{_OTHER_LABELS}Else, it is left unweighted, as `unweighted` would.", stacklevel=1
+            )
+        return self.seen
+
     def _around(self, name: str) -> Around:
         def around(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if self._in_network or not self.pause():
+            if self._in_network or not pop_if_innermost(self):
                 return forward(*args, **kwargs)
             try:
-                adjusted = len(self._adjusted_outputs)
-                if self._takes_labels(args, kwargs):  # so its loss may be inside
-                    with self:
-                        output = forward(*args, **kwargs)
-                else:
-                    self._in_network = True
-                    output = self._compiled.get(name, forward)(*args, **kwargs)
-                return self._noted(name, output, adjusted < len(self._adjusted_outputs))
+                return self._network_call(name, forward, args, kwargs)
             finally:
                 self._in_network = False
-                self.__enter__()
+                push_mode(self)
 
         return around
 
-    def _takes_labels(self, args: Any, kwargs: dict[str, Any]) -> bool:
-        is_first = len(self.operations) == len(self.labels) == len(args) == 1 and not kwargs
-        if is_first and isinstance(args[0], Tensor):  # the usual call, which needs no search
-            return args[0] is self.operations[0].result
-        return any(self.origins(part).parts for part in tensors([*args, kwargs]).values())
+    def _network_call(
+        self, name: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        adjusted = len(self._adjusted_outputs)
+        if any(self.origins(part).parts for part in tensors([*args, kwargs]).values()):
+            with self:  # it takes the labels, so its loss may be inside
+                output = forward(*args, **kwargs)
+        else:
+            self._in_network = True
+            output = self._compiled.get(name, forward)(*args, **kwargs)
+        return self._noted(name, output, adjusted < len(self._adjusted_outputs))
 
-    def _noted(self, name: str, output: Any, is_adjusted: bool = False) -> Any:
+    def _noted(self, name: str, output: Any, is_adjusted: bool = False, edge: Any = None) -> Any:
+        """`edge` is a lone tensor's node and number, if it may have changed in place since."""
         form, occurrence = self._adjusted.get(name), self._calls.get(name, 0)
         self._calls[name] = occurrence + 1
         if form is not None and not is_adjusted and not self.exempting and form.fits(output):
@@ -165,7 +179,8 @@ class StepWeighting(LossWeighting):
                 and not any(part is known[0] for known in self._outputs.values())
             ):
                 key = Output(name, occurrence, path)
-                self._outputs[key] = part, part.grad_fn, part.output_nr
+                node, index = edge or (part.grad_fn, part.output_nr)
+                self._outputs[key] = part, node, index
                 self.mark(part, Origins(outputs=frozenset([key])))
                 if is_adjusted and (form is None or path == form.path):
                     self._adjusted_outputs.add(key)
@@ -188,7 +203,7 @@ class StepWeighting(LossWeighting):
     def is_on_the_labels(self, call: LossCall) -> bool:
         target, earlier = call.target, self.class_losses
         if self._expected is None:
-            if any(c.input is not call.input and not c.target.equal(target) for c in earlier):
+            if any(scores is not call.input and not y.equal(target) for scores, y in earlier):
                 raise RuntimeError(
                     "This training step has several losses on different labels, and it cannot be "
                     "told which are the class labels. Compute the other losses inside "
@@ -203,7 +218,7 @@ class StepWeighting(LossWeighting):
         if any(target is part for part in self.labels.values()) or self.origins(target).parts:
             return True
         # Labels that went through NumPy, or that the loader has paired for mixup.
-        paired = any(other.input is call.input for other in earlier)
+        paired = any(scores is call.input for scores, _ in earlier)
         arranged = (lambda y: y.flatten().sort().values) if paired else Tensor.flatten
         return any(arranged(target).equal(arranged(y.to(target))) for y in self.labels.values())
 
@@ -223,46 +238,62 @@ class StepWeighting(LossWeighting):
             return
         if self.on_loss is not None:
             self.on_loss(loss)
-        if self.settled.get(start) == WEIGHTED:  # the usual step
+        if self.settled and self.settled.get(first_fork(start, self.settled)) == WEIGHTED:
             self._trains_weighted = True
             return
         edges, settled = self._reached(start)
         is_weighted = any(self.settled[node] == WEIGHTED for node in settled)
         is_weighted |= self.has_weighted and WEIGHTED not in self.settled.values()  # if compiled
         shared = []
-        for key, edge in edges.items():
+        for edge, key in edges:
             meetings = [m for m in self.meetings() if key in m.of_scores.outputs]
             # Labels that went through NumPy meet nothing, but a step has some loss on them.
             is_only_hope = not (is_weighted or self.settled) and self._is_the_classifier({key})
-            if (meetings or is_only_hope) and (logits := self.logits_at(key, meetings)):
-                is_weighted = True
-                if (
-                    factors := self._row_factors(key, logits, meetings)
-                ) is None or edge.node in self._scaled:
-                    continue
-                later = settled | {other.node for other in edges.values()} - {edge.node}
-                if later := {node for node in later if edge.node in upstream(node, {edge.node})}:
-                    shared.append((edge, factors, later))
-                else:
-                    scale_gradient(edge, factors)
-                    self._scaled.add(edge.node)
+            if not (meetings or is_only_hope) or not (logits := self.logits_at(key, meetings)):
+                continue
+            is_weighted, factors = True, self._row_factors(key, logits, meetings)
+            if factors is None or edge.node in self._scaled:
+                continue
+            others = settled | {other.node for other, _ in edges} - {edge.node}
+            if later := {node for node in others if edge.node in upstream(node, {edge.node})}:
+                shared.append((edge, factors, later))
+                continue
+            self._scaled.add(edge.node)
+            if (gradient := self._late_adjustment(key, edge, logits, loss)) is None:
+                scale_gradient(edge, factors)
+            else:
+                replace_gradient(edge, loss, gradient)
         if shared:
             scale_own_gradients(loss, shared)
         self._trains_weighted |= is_weighted
         self._trains_unweighted |= not is_weighted and not self.is_all_exempt(loss)
 
-    def _reached(self, start: Node) -> tuple[dict[Output, GradientEdge], set[Node]]:
+    def _reached(self, start: Node) -> tuple[list[tuple[GradientEdge, Output]], set[Node]]:
         """The outputs that a backward pass reaches with no weights, and the settled nodes."""
+        places = [(key, *place) for key, place in self._outputs.items()]
+        rescaled = learnt_rescalings(self, {key: part for key, part, *_ in places})
+        places += [(key, part, part.grad_fn, part.output_nr) for key, part in rescaled]
         # An output that was changed in place, or came from a checkpoint, has a later node too.
-        nodes = [n for part, first, _ in self._outputs.values() for n in (first, part.grad_fn)]
+        nodes = [node for _, part, first, _ in places for node in (first, part.grad_fn)]
         reached = upstream(start, {*self.settled, *(node for node in nodes if node is not None)})
-        edges = {}
-        for key, (part, first, index) in self._outputs.items():
+        edges = []
+        for key, part, first, index in places:
             if first in reached or part.grad_fn in reached:
                 early = first in reached or first in upstream(part.grad_fn, {first})
-                edges[key] = GradientEdge(first, index) if early else get_gradient_edge(part)
-        unsettled = {key: edge for key, edge in edges.items() if edge.node not in self.settled}
+                edges.append(
+                    (GradientEdge(first, index) if early else get_gradient_edge(part), key)
+                )
+        unsettled = [(edge, key) for edge, key in edges if edge.node not in self.settled]
         return unsettled, reached & self.settled.keys()
+
+    def _late_adjustment(
+        self, key: Output, edge: GradientEdge, logits: Logits, loss: Tensor
+    ) -> Tensor | None:
+        """The gradient for the step that first shows mixed rows, whose logits went unadjusted."""
+        scores, form, *_ = logits
+        if key.site not in self._adjusted or scores.grad_fn is not edge.node:
+            return None
+        return adjusted_gradient(self, loss, scores, form, self.weights_for(scores))
 
     def _row_factors(self, key: Output, logits: Logits, meetings: list[Meeting]) -> Tensor | None:
         """Each row's weight, shaped like its scores; None if they were adjusted instead."""
@@ -276,7 +307,7 @@ class StepWeighting(LossWeighting):
             self.seen.append((rows.sum(0), None) if soft else (kept, -100))
         if key in self._adjusted_outputs:
             return None
-        if any(m.of_labels.permuted for m in meetings) or _are_mixed(rows):
+        if any(m.of_labels.permuted for m in meetings) or are_mixed(rows):
             self._adjusted[key.site] = form
         weights = self.weights_for(scores)
         if not soft:
@@ -319,10 +350,3 @@ class StepWeighting(LossWeighting):
         }
         found = (self.logits_at(key, meetings) for key, meetings in met.items() if meetings)
         return [logits for logits in found if logits is not None and logits.scores.requires_grad]
-
-
-def _are_mixed(rows: Tensor) -> bool:
-    """Whether soft labels [n, K] name two classes in some row, beyond label smoothing."""
-    if rows.ndim == 1 or not rows.is_floating_point():
-        return False
-    return bool((rows.topk(2).values[:, 1] > rows.amin(1) + 1e-3).any())

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.overrides import _get_current_function_mode
 from torch.utils.data import DataLoader
 
 _LOSS_NAMES = (
@@ -19,11 +18,26 @@ _LOSS_NAMES = (
     "binary_cross_entropy_with_logits",
     "linear_cross_entropy",
 )
+# What these hand (input, target, weight, reduction) to, once they have parsed their options.
+LOSS_KERNELS: dict[Any, Callable[..., torch.Tensor]] = {
+    functional.cross_entropy: torch._C._nn.cross_entropy_loss,
+    functional.nll_loss: torch._C._nn.nll_loss_nd,
+}
+SUM = torch.nn._reduction.get_enum("sum")
 _FUNCTIONAL = vars(functional)
+_innermost_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+# A mode's own `with` takes two more Python calls each way.
+push_mode, pop_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
 
 
-def is_innermost_mode(mode: object) -> bool:
-    return _get_current_function_mode() is mode
+def pop_if_innermost(mode: object) -> bool:
+    """Leave `mode`, if it is this thread's innermost. Follow True with `push_mode`."""
+    depth = torch._C._len_torch_function_stack()
+    if depth and torch._C._get_function_stack_at(depth - 1) is mode:
+        pop_mode()
+        return True
+    return False
 
 
 def torch_loss(function: Any) -> Callable[..., Any] | None:
@@ -31,9 +45,11 @@ def torch_loss(function: Any) -> Callable[..., Any] | None:
 
     torch names a loss to a mode by its global, which may be someone's wrapper that has already run.
     """
+    if getattr(function, "__globals__", None) is _FUNCTIONAL:
+        return function if function.__name__ in _LOSS_NAMES else None
     name = next((name for name in _LOSS_NAMES if _FUNCTIONAL.get(name) is function), None)
-    if name is None or getattr(function, "__globals__", None) is _FUNCTIONAL:
-        return function if name else None
+    if name is None:
+        return None
     frame: Any = sys._getframe()
     while frame is not None and not (
         frame.f_globals is _FUNCTIONAL and frame.f_code.co_name == name
@@ -49,8 +65,8 @@ def is_checkpointed() -> bool:
     """Whether this code may run again in the backward pass, under activation checkpointing."""
     if not torch.is_grad_enabled():  # an autograd.Function, unlike no_grad, stops forward mode too
         return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if _innermost_hooks is not None:
+        hooks = _innermost_hooks(False)
         return hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
     try:  # before torch 2.8, hooks show only by refusing to be disabled
         with torch.autograd.graph.disable_saved_tensors_hooks(""):

@@ -15,6 +15,8 @@ _DEEPEST = 4
 
 def children(node: Any) -> dict[Any, Any]:
     """The parts of a dict, sequence, graph or plain object by key; none of a tensor or a scalar."""
+    if type(node) is dict:
+        return node.copy()
     if node is None or isinstance(node, (Tensor, int, float, str)):
         return {}
     if isinstance(node, (list, tuple)):
@@ -39,10 +41,16 @@ def walk(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from walk(part, (*path, key))
 
 
-def tensors(node: Any) -> dict[Path, Tensor]:
+def tensors(node: Any, path: Path = ()) -> dict[Path, Tensor]:
     if isinstance(node, Tensor):
-        return {(): node}
-    return {path: part for path, part in walk(node) if isinstance(part, Tensor)}
+        return {path: node}
+    found = {}
+    for key, part in children(node).items() if len(path) < _DEEPEST else ():
+        if isinstance(part, Tensor):
+            found[(*path, key)] = part
+        elif part is not None:
+            found.update(tensors(part, (*path, key)))
+    return found
 
 
 def fetch(node: Any, path: Path) -> Any:

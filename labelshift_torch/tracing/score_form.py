@@ -44,7 +44,8 @@ class ScoreForm:
         """The shape of `scores` without the classes."""
         if self.class_dim is None:
             return scores.shape
-        return scores.movedim(self.class_dim, -1).shape[:-1]
+        shape, dim = scores.shape, self.class_dim % scores.ndim
+        return shape[:dim] + shape[dim + 1 :]
 
     def rows(self, scores: Tensor) -> Tensor:
         """[n, K], or [n] for one logit a row; every token or pixel is a row."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .internals import is_innermost_mode, torch_loss
+from .internals import pop_if_innermost, push_mode, torch_loss
 from .loss_call import LossCall
 from .nested import Path
 
@@ -103,11 +103,16 @@ class Tape(TorchFunctionMode):
         self.rewind()
 
     def rewind(self) -> None:
-        self.operations: list[Operation] = []  # they hold their tensors, so no id is reused
+        # The fields of each `Operation`. They hold their tensors, so no id is reused.
+        self.log: list[tuple[Any, ...]] = []
         self.nested = False
         self._origins: dict[int, Origins] = {}
         self._meetings: list[Meeting] = []
         self._followed = 0
+
+    @property
+    def operations(self) -> list[Operation]:
+        return [Operation(*fields) for fields in self.log]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -118,7 +123,7 @@ class Tape(TorchFunctionMode):
         else:
             result = self.call(func, args, kwargs)
         if isinstance(result, (Tensor, tuple, list)) or func is Tensor.__setitem__:
-            self.operations.append(Operation(func, args, kwargs, result, self.nested))
+            self.log.append((func, args, kwargs, result, self.nested))
         return result
 
     def loss(self, call: LossCall) -> Tensor:
@@ -129,23 +134,17 @@ class Tape(TorchFunctionMode):
 
     compiled_call = call
 
-    def pause(self) -> bool:
-        """Stop recording, if this is the recording thread. Follow True with `__enter__`."""
-        if recording := is_innermost_mode(self):
-            self.__exit__(None, None, None)
-        return recording
-
     @contextmanager
     def paused(self) -> Iterator[None]:
-        was_recording = self.pause()
+        was_recording = pop_if_innermost(self)
         try:
             yield
         finally:
             if was_recording:
-                self.__enter__()
+                push_mode(self)
 
     def mark(self, tensor: Tensor, origins: Origins) -> None:
-        self.operations.append(Operation(None, origins, {}, tensor))
+        self.log.append((None, origins, {}, tensor))
 
     def origins(self, tensor: Tensor) -> Origins:
         self._catch_up()
@@ -156,11 +155,13 @@ class Tape(TorchFunctionMode):
         return self._meetings
 
     def _catch_up(self) -> None:
-        pending, self._followed = self.operations[self._followed :], len(self.operations)
-        for operation in pending:
-            if operation.function is None:
-                self._origins[id(operation.result)] = operation.args
-            elif operation.name not in _SHAPE_ONLY:
+        pending, self._followed = self.log[self._followed :], len(self.log)
+        for fields in pending:
+            if fields[0] is None:
+                self._origins[id(fields[3])] = fields[1]
+            elif fields[0] is Tensor.to and fields[3] is fields[1][0]:
+                continue  # it was there already
+            elif (operation := Operation(*fields)).name not in _SHAPE_ONLY:
                 self._follow(operation)
 
     def _follow(self, operation: Operation) -> None:

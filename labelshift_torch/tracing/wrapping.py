@@ -1,7 +1,7 @@
 """Wrapping the methods of single objects for a while. No class or module is ever patched."""
 
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import partial, update_wrapper
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,31 +20,31 @@ class Wrapped:
 
     def __init__(self, name: str, arounds: Iterable[tuple[object, Around]]) -> None:
         self._name = name
-        self._slots = [_Slot(owner, name, around) for owner, around in arounds]
+        self._slots = [
+            (vars(owner), around, _wrapper(around, getattr(owner, name)))
+            for owner, around in arounds
+        ]
+        self._covered: list[tuple[dict[str, Any], Any]] = []  # such as another wrapper
 
     def __enter__(self) -> None:
-        for slot in self._slots:
-            slot.before = slot.attributes.get(self._name)
-            slot.attributes[self._name] = slot.wrapper
+        name = self._name
+        for attributes, around, wrapper in self._slots:
+            if name in attributes:
+                self._covered.append((attributes, own := attributes[name]))
+                wrapper = wrapper if own is wrapper.__wrapped__ else _wrapper(around, own)
+            attributes[name] = wrapper
 
     def __exit__(self, *_: object) -> None:
+        name = self._name
         for slot in self._slots:
-            if slot.before is None:
-                slot.attributes.pop(self._name, None)
-            else:
-                slot.attributes[self._name] = slot.before
+            slot[0].pop(name, None)
+        while self._covered:
+            attributes, own = self._covered.pop()
+            attributes[name] = own
 
 
-class _Slot:
-    def __init__(self, owner: object, name: str, around: Around) -> None:
-        self.attributes, method = vars(owner), getattr(owner, name)
-        self.before: Any = None  # what the owner had of its own, such as another wrapper
-
-        @wraps(method, updated=())
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(method if self.before is None else self.before, *args, **kwargs)
-
-        self.wrapper = wrapper
+def _wrapper(around: Around, method: Callable[..., Any]) -> Any:
+    return update_wrapper(partial(around, method), method, updated=())
 
 
 def wrapped(owner: object, name: str, around: Around) -> Wrapped:

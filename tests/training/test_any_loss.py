@@ -139,6 +139,15 @@ def by_helper(losses, y, w):
     return ls.weighted_loss(w[y] * losses, y)
 
 
+def plain(z, y, w):
+    """torch's own loss under the callback, whose steps get weights of 1."""
+    return F.cross_entropy(z, y) if w.eq(1).all() else plain_by_hand(z, y, w)
+
+
+def penalty(z, y, w, over_classes=torch.logsumexp):
+    return 0.1 * (w[y] * over_classes(z, 1)).mean()
+
+
 STEPS = {
     "a side loss in every second step": lambda m, x, y, i, w: (
         plain_by_hand(m(x), y, w) + (F.cross_entropy(m.other(x), groups(y)) if i % 2 else 0)
@@ -164,6 +173,25 @@ STEPS = {
         plain_by_hand(m(x), y, w) + m(x.flip(0) + 1).square().mean()
     ),
     "a learnt temperature": lambda m, x, y, i, w: (w[y] * per_row(m(x) / m.temperature, y)).mean(),
+    "a learnt temperature and bias before a handwritten loss": lambda m, x, y, i, w: plain_by_hand(
+        m.temperature.exp() * m(x).double() + m.other.bias, y, w
+    ),
+    "a learnt temperature in one of two terms": lambda m, x, y, i, w: (
+        plain_by_hand((z := m(x)) / m.temperature, y, w) + penalty(z, y, w)
+    ),
+    "a plain loss, and a penalty in some steps": lambda m, x, y, i, w: (
+        plain(z := m(x.view(len(x), -1)), y, w) + (penalty(z, y, w) if i % 2 else 0)
+    ),
+    "a penalty added to a plain loss in place": lambda m, x, y, i, w: plain(z := m(x), y, w).add_(
+        penalty(z, y, w)
+    ),
+    "a penalty before the logits change in place": lambda m, x, y, i, w: (
+        penalty(z := m(x), y, w, torch.sum) + plain(z.mul_(2), y, w)
+    ),
+    "two plain losses": lambda m, x, y, i, w: plain(m(x), y, w) + plain(m.other(x), y, w),
+    "a plain loss and an exempt one": lambda m, x, y, i, w: (
+        plain(z := m(x), y, w) + exempt(lambda: F.cross_entropy(z, y))
+    ),
     "two views": lambda m, x, y, i, w: plain_by_hand(
         m(torch.cat([x, x + 0.1])), torch.cat([y, y]), w
     ),
@@ -265,6 +293,21 @@ def test_under_mixup_the_logits_learn_log_beta(step):
         biases.append(model(TRAIN[0]).mean(0))
     gap = (biases[1] - biases[0]) - callbacks[0].weights.log()
     assert_close(gap, gap.mean().expand(3), 0.1)
+
+
+@pytest.mark.parametrize("step", [paired, timm_mixup])
+def test_mixup_is_adjusted_from_the_first_step(step):
+    def adjusted(m, x, y, i, w):
+        return step(lambda x: m(x) - w.log(), x, y, i, w)
+
+    callback = new_callback(**EVEN)
+    recorder, model = Recorder(callback), Stepping(step)
+    L.seed_everything(0, verbose=False)
+    fit(model, callback, recorder, **SMALL, accumulate_grad_batches=2)
+    twin = Stepping(adjusted, iter(recorder.weights))
+    L.seed_everything(0, verbose=False)
+    fit(twin, **SMALL, accumulate_grad_batches=2)
+    assert_close(parameters(model), parameters(twin))
 
 
 def test_dice_gains_target_accuracy():

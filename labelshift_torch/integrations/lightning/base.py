@@ -1,6 +1,6 @@
 """A callback base that both `lightning` and `pytorch_lightning` accept."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,17 @@ else:
 
 # They shard the parameters, so a forward pass is a collective that all ranks must join.
 _SHARDING = {"FSDPStrategy", "ModelParallelStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"}
+_STEP_HOOKS = (
+    *("on_train_batch_start", "on_train_batch_end", "on_before_zero_grad"),
+    *("on_before_backward", "on_after_backward", "on_before_optimizer_step"),
+)
+
+
+def skip_idle_hooks(callback: Callback) -> None:
+    """Lightning passes over a hook that is None, but times each empty one in every step."""
+    for hook in _STEP_HOOKS:
+        if getattr(type(callback), hook) is getattr(Callback, hook):
+            vars(callback).setdefault(hook, None)
 
 
 def refuse_unsupported(callback: Callback, trainer: Any) -> None:
@@ -41,6 +52,10 @@ def refuse_unsupported(callback: Callback, trainer: Any) -> None:
         raise ValueError("Two callbacks would each reweight the loss. Keep one of them.")
 
 
-def returned_loss(output: Any) -> Any:
-    """What Lightning back-propagates of `training_step`'s result, under automatic optimisation."""
+def loss_finder(module: Any) -> Callable[[Any], Any]:
+    """From `training_step`'s result to what Lightning will back-propagate, if anything."""
+    return _returned_loss if module.automatic_optimization else lambda _: None
+
+
+def _returned_loss(output: Any) -> Any:
     return output.get("loss") if isinstance(output, Mapping) else output

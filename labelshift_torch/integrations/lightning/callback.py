@@ -8,7 +8,6 @@ import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from lightning.pytorch.utilities import CombinedLoader
@@ -22,7 +21,7 @@ from ...engine.ranks import Ranks
 from ...engine.reweighter import Reweighter
 from ...tracing.isolation import eager, own_randomness
 from ...tracing.wrapping import EditedLogits, wrapped
-from .base import Callback, refuse_unsupported, returned_loss
+from .base import Callback, loss_finder, refuse_unsupported, skip_idle_hooks
 from .figures import Figures
 from .host import LightningHost, declared_loader
 from .internals import prepared_validation_loaders, validation_is_due, validation_loop
@@ -217,6 +216,7 @@ class LabelShiftCallback(Adapter, Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         refuse_unsupported(self, trainer)
+        skip_idle_hooks(self)
         if "dataloader_iter" in inspect.signature(pl_module.validation_step).parameters:
             raise ValueError("LabelShiftCallback needs a validation_step that takes a batch.")
         engine, self._trainer = self.reweighter, trainer
@@ -248,28 +248,21 @@ class LabelShiftCallback(Adapter, Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         resumed = self._was_restored and trainer.global_step > 0
         owed = resumed and self._notes.validation_owed
-        self._start_training(
-            resumed, trainer.train_dataloader, _finite(trainer.num_training_batches)
-        )
+        batches = _finite(trainer.num_training_batches)
+        self._start_training(resumed, trainer.train_dataloader, batches, loss_finder(pl_module))
         training: Any = self._training
-        if (
-            owed and self._engine.mix
-        ):  # Lightning skips that run on resuming, or runs only part of it
-            self._engine.mix.has_had_last_batch = trainer.is_last_batch
+        if owed:  # Lightning skips that run on resuming, or runs only part of it
+            self._engine.note_last_batch(trainer.is_last_batch)
             self._validate_alone()
         for logger in trainer.loggers:
             logger.log_metrics(self._engine.metrics(), step=trainer.global_step)
-        loss_of = returned_loss if pl_module.automatic_optimization else lambda _: None
-
-        def training_step(step: Callable[..., Any], batch: Any, *args: Any) -> Any:
-            return training.step(partial(step, batch, *args), batch, loss_of)
 
         def on_train_end(hook: Callable[[], None]) -> None:  # after every callback's, as SWA's
             self._end_training()
             self._figures.send(trainer, self._engine, final=True)
             hook()
 
-        self._patches.enter_context(wrapped(trainer.strategy, "training_step", training_step))
+        self._patches.enter_context(wrapped(trainer.strategy, "training_step", training.step))
         self._patches.enter_context(wrapped(trainer.strategy, "on_train_end", on_train_end))
         self._join_skipped_validations(trainer)
 
@@ -279,18 +272,15 @@ class LabelShiftCallback(Adapter, Callback):
                 trainer.train_dataloader, _finite(trainer.num_training_batches)
             )
 
-    def on_train_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if self._training is not None:
-            self._training.after_batch(trainer.is_last_batch)
-
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._training is not None:
-            self._training.end_epoch()
+            self._engine.note_last_batch(trainer.is_last_batch)
+            self._engine.end_epoch()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._edits = [] if self._training is None else [self._training.as_on_the_source()]
+        if self._training is not None and self._training.has_trained:
+            self._engine.note_last_batch(trainer.is_last_batch)
         # Before any step the estimate is fresh, and a resumed run may have only some batches.
         if trainer.state.fn != "fit" or (self._training and self._training.has_trained):
             self._begin_validation(self._required_source()[0])

@@ -7,10 +7,10 @@ from typing import Any
 
 from ...engine.training import for_the_loss
 from ...reweighting.by_hand import adjusts_logits, as_weights
-from ...reweighting.step_weighting import StepWeighting
+from ...reweighting.usual_step import UsualStepWeighting
 from ...tracing.nested import is_label_name, tensors
 from ...tracing.wrapping import wrapped
-from .base import Callback, refuse_unsupported, returned_loss
+from .base import Callback, loss_finder, refuse_unsupported, skip_idle_hooks
 
 
 class FixedWeights(Callback):
@@ -34,11 +34,12 @@ class FixedWeights(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         refuse_unsupported(self, trainer)
+        skip_idle_hooks(self)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         weights = for_the_loss(self.weights, pl_module, pl_module.device)
-        weighting = StepWeighting(pl_module, weights, self._adjust_logits, expected=None)
-        loss_of = returned_loss if pl_module.automatic_optimization else lambda _: None
+        weighting = UsualStepWeighting(pl_module, weights, self._adjust_logits, expected=None)
+        loss_of = loss_finder(pl_module)
 
         def around(step: Callable[..., Any], batch: Any, *args: Any) -> Any:
             parts = tensors(
