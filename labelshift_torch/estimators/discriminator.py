@@ -48,5 +48,5 @@ def _second_moment(features: Features) -> Tensor:
     ones = features.plain.new_ones(len(features))
     if features.rows.top is not None:
         return features.column_sums(ones) / len(features)
-    table = torch.cat([features.dense(), ones[:, None]], 1)
-    return table.mT @ table / len(table)
+    parts = features.plain, features.fourier, ones[:, None]
+    return torch.cat([torch.cat([a.mT @ b for b in parts], 1) for a in parts]) / len(features)

@@ -1,5 +1,6 @@
 """Estimators that make the reweighted source look like the target, in scores or in embeddings."""
 
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -8,12 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from ..core.rows import Rows
+from ..core.samples import at_most
 from ..solvers.least_squares import match_moments
 from .base import MATRIX_CLASSES, Evidence, Fit, Noise
 from .discriminator import Discriminator
 from .fourier_features import FeatureMap, FeatureMoments, Features
 
 MOST_FEATURES = 8192
+TRAINED_ROWS = 2**17  # a side, for a discriminator that only sets how noisy the equations are
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,10 @@ class _Matching:
             count = min(max(count, missing), MOST_FEATURES)
         return FeatureMap.of(evidence, count, self.bandwidth)
 
-    def _both_sides(self, evidence: Evidence) -> tuple[FeatureMap, Features, Features]:
+    def _both_sides(
+        self, evidence: Evidence, source: Rows, target: Rows
+    ) -> tuple[FeatureMap, Features, Features]:
         """What a discriminator sees. Of top-k rows, that is their probabilities alone."""
-        source, target = evidence.source, evidence.target
-        assert source is not None and target is not None
         features = self._feature_map(evidence, self.num_features if source.top is None else 0)
         return features, features(source), features(target)
 
@@ -115,19 +119,29 @@ class DomainClassifier(_Matching):
             raise ValueError(f"cross-fitting needs at least 2 folds; got {self.folds}")
 
     def fit(self, evidence: Evidence) -> Fit:
-        features, *sides = self._both_sides(evidence)
-        folds = [_folds(side, self.folds, evidence.seed) for side in sides]
+        assert evidence.source is not None and evidence.target is not None
+        rows, seed = (evidence.source, evidence.target), evidence.seed
+        features, *sides = self._both_sides(
+            evidence, *(at_most(r, TRAINED_ROWS, seed) for r in rows)
+        )
         model = Discriminator(sides[0], sides[1], 20 * len(evidence.known) / min(map(len, sides)))
-        factors = [side.plain.new_ones(len(side)) for side in sides]
+        folds, fitted = [_folds(side, self.folds, seed) for side in sides], []
         for fold in range(self.folds):
             others = [(member != fold).double() for member in folds]
             model.parameters = torch.zeros_like(model.parameters)
             for _ in range(12):
-                model.train(*(rows / rows.sum().clamp(min=1) for rows in others))
-            for index, side in enumerate(sides):
-                held_out = (-model.logits(side)).sigmoid()
-                factors[index] = held_out.where(folds[index] == fold, factors[index])
-        return _matched(FeatureMoments.of(evidence, features, (factors[0], factors[1])))
+                model.train(*(weights / weights.sum().clamp(min=1) for weights in others))
+            fitted.append(copy(model))
+
+        def held_out(chunk: Features) -> Tensor:
+            logits = torch.stack([each.logits(chunk) for each in fitted])
+            return logits.gather(0, _folds(chunk, self.folds, seed)[None])[0].neg_().sigmoid_()
+
+        source, target = (
+            torch.cat([held_out(chunk) for _, chunk in features.chunks(r, r.values.shape[1])])
+            for r in rows
+        )
+        return _matched(FeatureMoments.of(evidence, features, (source, target)))
 
 
 def _folds(side: Features, count: int, seed: int) -> Tensor:
@@ -162,7 +176,8 @@ class Adversarial(_Matching):
     name: ClassVar[str] = "adversarial"
 
     def fit(self, evidence: Evidence) -> Fit:
-        features, source, target = self._both_sides(evidence)
+        assert evidence.source is not None and evidence.target is not None
+        features, source, target = self._both_sides(evidence, evidence.source, evidence.target)
         model = Discriminator(source, target, ridge=10 / min(len(source), len(target)))
         labels, sizes = source.rows.labels, source.rows.label_counts().clamp(min=1)
         assert labels is not None

@@ -36,10 +36,11 @@ def write_table(
             if not "".join(header).isascii():
                 file.write("\ufeff".encode())  # without this mark, Excel garbles the accents
         for kept, probabilities, decided in chain([first], tables):
+            members = _members_as_json if ending == ".csv" else _members
             arrays = [
                 *kept.values(),
                 names.take(probabilities.argmax(1)),
-                *(pa.array(v) if v.ndim == 1 else _members(v, names) for v in decided.values()),
+                *(pa.array(v) if v.ndim == 1 else members(v, names) for v in decided.values()),
                 *map(pa.array, probabilities.T),
             ]
             if ending == ".csv":
@@ -59,6 +60,11 @@ def _members(sets: np.ndarray, names: pa.Array) -> pa.Array:
     """A mask of classes [n, K] as lists of their names."""
     offsets = np.concatenate([[0], sets.sum(1).cumsum()])
     return pa.ListArray.from_arrays(offsets, names.take(sets.nonzero()[1]))
+
+
+def _members_as_json(sets: np.ndarray, names: pa.Array) -> pa.Array:
+    quoted = pa.array([json.dumps(name, ensure_ascii=False) for name in names.to_pylist()])
+    return pc.binary_join_element_wise("[", pc.binary_join(_members(sets, quoted), ", "), "]", "")
 
 
 def with_numpy_columns(pieces: Iterator[Predictions], source: Table) -> Iterator[Predictions]:
