@@ -33,7 +33,7 @@ def at_least_float32(values: Tensor) -> Tensor:
 
 def piece_rows(width: int, device: torch.device) -> int:
     """Rows to work on at once: what fits a CPU's cache, or hides a GPU's launch cost."""
-    return max(1, (2**19 if device.type == "cpu" else 2**25) // width)
+    return max(1, (2**18 if device.type == "cpu" else 2**25) // width)
 
 
 def exp_in_place(table: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core import squares
+from ..core.numerics import many_small_steps
 from ..core.rows import Rows
 from ..solvers.least_squares import gram_of, match_moments
 from ..solvers.likelihood import Likelihood
@@ -34,7 +35,7 @@ class BBSE:
 
     def fit(self, evidence: Evidence) -> Fit:
         moments = Moments.of(evidence, getattr(evidence, self.needs))
-        weights, converged = match_moments(
+        weights, converged = many_small_steps(match_moments)(
             moments.joint[None], moments.target_mean[None], evidence.known_prior[None]
         )
         return _as_fit(moments, weights[0], bool(converged))
@@ -112,6 +113,7 @@ class RLLS:
         return _as_fit(moments, weights + 1e-100, converged)
 
 
+@many_small_steps
 def _minimise_norms(joint: Tensor, mean: Tensor, penalty: float) -> tuple[Tensor, bool]:
     """The optimum is a ridge solution whose ridge is penalty·‖μ − Cβ‖ / ‖β − 1‖: a root in one
     variable, found by secant steps on its logarithm, kept inside a bracket."""
