@@ -35,6 +35,7 @@ def _at(table: Tensor, index: Tensor | slice) -> Tensor:
     """`table[index]` in the same layout, in under half the time."""
     if isinstance(index, slice):
         return table[index]
+    index = index.to(table.device)
     if table.ndim == 2 and table.stride(0) < table.stride(1):
         return table.mT.index_select(1, index).mT
     return table.index_select(0, index)

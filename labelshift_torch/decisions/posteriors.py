@@ -20,7 +20,7 @@ MOST_VALUES, MOST_ROWS = 2**26, 2**18  # of a side; past either, a random sample
 BIAS_PRECISION = 7.0
 
 
-class Chunk(NamedTuple):
+class ScoredRows(NamedTuple):
     scores: Tensor  # [n, K] the model's own log-probabilities
     posterior: Tensor  # [n, K] q(y|x)
     labels: Tensor  # [n], or empty
@@ -49,23 +49,23 @@ class Posteriors:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def _chunk(self, start: int) -> Chunk:
+    def _chunk(self, start: int) -> ScoredRows:
         rows = self.rows[start : start + self._step]
         scores = rows.dense()
         labels = scores.new_empty(0).long() if rows.labels is None else rows.labels
         posterior = self._posterior(scores, labels)
         predicted = scores.max(1).indices, posterior.max(1).indices
-        return Chunk(scores, posterior.double(), labels, predicted)
+        return ScoredRows(scores, posterior.double(), labels, predicted)
 
     def _posterior(self, scores: Tensor, labels: Tensor) -> Tensor:
         return exp_in_place(self.correct(scores))
 
     @cached_property
-    def sample(self) -> list[Chunk]:
+    def sample(self) -> list[ScoredRows]:
         """The first few chunks, which hold all rows or a random part."""
         return list(map(self._chunk, range(0, len(self), self._step)[:KEPT_CHUNKS]))
 
-    def __iter__(self) -> Iterator[Chunk]:
+    def __iter__(self) -> Iterator[ScoredRows]:
         yield from self.sample
         yield from map(self._chunk, range(0, len(self), self._step)[KEPT_CHUNKS:])
 

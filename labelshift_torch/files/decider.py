@@ -13,7 +13,7 @@ from ..decisions.costs import cheapest
 from ..decisions.ranking import Threshold
 from ..results.estimate import Estimate
 from .costs import Costs
-from .outputs import Chunk, SavedOutputs
+from .outputs import SavedOutputs, SavedRows
 from .writers import Predictions
 
 
@@ -56,7 +56,7 @@ class Decider:
                 self.pooled_rows += sum(key not in known for key in chunk.groups)
             yield Predictions(chunk.carried, log_probs.exp().float().numpy(), decided)
 
-    def _cheapest(self, costs: Costs, chunk: Chunk, log_probs: Tensor) -> np.ndarray:
+    def _cheapest(self, costs: Costs, chunk: SavedRows, log_probs: Tensor) -> np.ndarray:
         choices = cheapest(log_probs, torch.from_numpy(costs.matrix)).numpy()
         one_score = chunk.scores.shape[1] == 1
         middle = 0.5 if self.found.inputs == "probabilities" else 0
@@ -66,7 +66,7 @@ class Decider:
         self._sums["choices"] += np.bincount(choices, minlength=len(costs.choices))
         return np.array(costs.choices)[choices]
 
-    def _flagged(self, chunk: Chunk) -> np.ndarray:
+    def _flagged(self, chunk: SavedRows) -> np.ndarray:
         scores = chunk.scores.astype(float)
         is_difference = scores.shape[1] == 2 and self.found.inputs == "logits"
         score = scores[:, 1] - scores[:, 0] if is_difference else scores[:, -1]
@@ -87,7 +87,7 @@ class Decider:
                 self.group_cuts[key] = None
         return self.group_cuts[key]
 
-    def _sets(self, level: float, chunk: Chunk) -> np.ndarray:
+    def _sets(self, level: float, chunk: SavedRows) -> np.ndarray:
         sets = self.found.prediction_sets(
             chunk.scores, level, each_class=self.each_class, groups=chunk.groups
         ).numpy()

@@ -25,7 +25,7 @@ ROW_FAULTS = {
 
 
 @dataclass(frozen=True)
-class Chunk:
+class SavedRows:
     scores: np.ndarray  # [n, K] in the classes' order, or [n, 1] for two classes
     labels: Any  # [n] class indices, with -1 for an unlabelled target row; None if not read
     carried: dict[str, Any]  # the other columns, as NumPy or Arrow arrays
@@ -41,7 +41,7 @@ class SavedOutputs:
     by: str | None = None  # the column of groups
     faults: dict[str, str] = field(default_factory=ROW_FAULTS.copy)
 
-    def chunks(self, carry: bool = False) -> Iterator[Chunk]:
+    def chunks(self, carry: bool = False) -> Iterator[SavedRows]:
         """One pass over the rows. With `carry`, it reads every column."""
         group, table = self.reading.group, self.table
         scored, order = set(group.columns), self._order()
@@ -49,7 +49,7 @@ class SavedOutputs:
             if missing := [name for name in group.columns if name not in batch.columns]:
                 raise batch.fault(f"has no scores for {listed(missing)}", 0)
             scores = table.scores(batch, group.columns)
-            yield Chunk(
+            yield SavedRows(
                 scores if order is None else scores[:, order],
                 None if self.label is None else self._labels(batch, self.label),
                 {k: v for k, v in batch.columns.items() if k not in scored} if carry else {},

@@ -19,10 +19,10 @@ from ..core.numerics import (
     plain_torch,
     working_device,
 )
+from ..core.probability_vectors import ProbabilityVectors
 from ..core.rows import Rows, RowSample
 from ..core.storage import State, moved
 from ..core.sums import Sums
-from ..core.vectors import Vectors
 from ..estimators.base import MATRIX_CLASSES, KeptRows
 from .formats import SUMS
 from .plan import Plan
@@ -52,7 +52,7 @@ class Collector:
         self._waiting: dict[str, list[Batch]] = {side: [] for side in SIDES}
         self._waiting_rows = dict.fromkeys(SIDES, 0)
         self._sums_are_lent = False
-        self._vectors = Vectors(plan.inputs)
+        self._vectors = ProbabilityVectors(plan.inputs)
 
     def check_width(self, width: int, name: str) -> None:
         self.width = self.width or width

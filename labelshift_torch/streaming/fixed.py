@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.rows import Rows
 from ..solvers.least_squares import match_moments
 from ..solvers.simplex import project_simplex
-from .reader import Reader, dense_chunks
+from .reader import LikelihoodReader, dense_chunks
 
 LARGEST_TABLE = 2**29  # values: 4 GiB
 
@@ -22,7 +22,9 @@ class MomentMatcher(ABC):
     kept: Tensor  # what the mode remembers of the stream
 
     @classmethod
-    def of(cls, source: Rows, reader: Reader, start: Tensor, memory: int) -> "MomentMatcher":
+    def of(
+        cls, source: Rows, reader: LikelihoodReader, start: Tensor, memory: int
+    ) -> "MomentMatcher":
         if len(start) * source.num_classes > LARGEST_TABLE:
             raise ValueError(
                 f"{source.num_classes} classes are too many for a mode that keeps a confusion "

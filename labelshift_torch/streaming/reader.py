@@ -23,7 +23,7 @@ def dense_chunks(rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 @dataclass
-class Reader:
+class LikelihoodReader:
     inputs: str
     calibration: Calibration
     top: int | None  # the scores that each validation row kept, where classes are many
@@ -32,7 +32,9 @@ class Reader:
     alignment: Alignment | None = None  # of the stream's log-likelihoods with the validation rows'
 
     @classmethod
-    def fit(cls, source: Rows, calibration: Calibration, inputs: str) -> tuple["Reader", Tensor]:
+    def fit(
+        cls, source: Rows, calibration: Calibration, inputs: str
+    ) -> tuple["LikelihoodReader", Tensor]:
         """A reader, and the class that it finds likeliest for each row of `source`."""
         counts = source.label_counts()
         known = counts.nonzero()[:, 0]

@@ -24,7 +24,7 @@ from .fixed import Decay, Descent, MomentMatcher, Window
 from .formats import ALARM, AUDIT, FILTERS, READER, TRACKER, TRACKER_FORMAT
 from .intake import as_batch, inspect, raise_faults_once
 from .motions import chain_on
-from .reader import Reader
+from .reader import LikelihoodReader
 
 FIXED_MODES: dict[str, type[MomentMatcher]] = {"window": Window, "decay": Decay, "sgd": Descent}
 DEFAULT_MEMORY = 1000
@@ -123,7 +123,7 @@ class PriorTracker:
     ) -> None:
         assert source.labels is not None
         counts, device = source.label_counts(), prior.device
-        self._reader, predicted = Reader.fit(source, calibration, self.inputs)
+        self._reader, predicted = LikelihoodReader.fit(source, calibration, self.inputs)
         self._reader.alignment = alignment
         self._source_prior, self._audit = prior, Audit(self.inputs, device)
         self.unestimated: list[int] = (counts == 0).nonzero()[:, 0].tolist()
@@ -272,7 +272,7 @@ class PriorTracker:
         vars(self).update(TRACKER.read(state))
         self.classes = Classes(**CLASSES.read(state["classes"]))
         calibration = Calibration.from_state_dict(state["reader"]["calibration"])
-        self._reader = Reader(calibration=calibration, **READER.read(state["reader"]))
+        self._reader = LikelihoodReader(calibration=calibration, **READER.read(state["reader"]))
         self._reader.alignment = alignment_from_state(state["alignment"])
         kind = FIXED_MODES.get(self.mode, FilterBank)
         self._follower = kind(**FILTERS[self.mode].read(state["follower"]))

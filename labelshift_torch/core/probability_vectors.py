@@ -6,7 +6,7 @@ from torch import Tensor
 from .numerics import NARROW, exp_in_place
 
 
-class Vectors:
+class ProbabilityVectors:
     """Makes float64 vectors in memory that the next chunk reuses.
 
     On a CPU, fresh memory for every chunk would cost more than the sums themselves.
