@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from .solvers.least_squares import solve_weights_with_status as solve_weights_with_status
     from .streaming.tracker import PriorTracker as PriorTracker
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that Lightning, matplotlib and even torch load only when needed.
 _HOMES = {
