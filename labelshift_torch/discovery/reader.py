@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core.inputs import as_tensor
+from ..tracing.batch_rows import batch_rows, is_table, rows_of
 from ..tracing.internals import torch_loss
 from ..tracing.isolation import eager, own_randomness, side_effects_undone
 from ..tracing.loss_call import LossCall
@@ -21,6 +22,8 @@ from .observation import TORCH_LOSS, Observation
 from .positions import paddings_in
 from .unlabelled import first_difference, like_validation
 from .wiring import Wiring, discover
+
+_FEW_ROWS = 8  # show whether labels reach the logits, at a fraction of two more batches' cost
 
 
 class ScoredRows(NamedTuple):
@@ -254,19 +257,27 @@ class Reader:
         return output
 
     def _check_that_labels_do_not_matter(self) -> None:
-        labelled = copied(self.example, clone=True)
+        if (rows := batch_rows(self.example)) > _FEW_ROWS and is_table(self.example, rows):
+            few = torch.arange(_FEW_ROWS, device="cpu") * rows // _FEW_ROWS
+            with suppress(Exception):  # as where a model takes only full batches
+                if not self._labels_matter(rows_of(self.example, few)):
+                    return
+        if self._labels_matter(self.example):
+            raise ValueError(
+                f"The logits in {self.host.step_name} depend on the labels, which the target does "
+                f"not have. {USE_LOGITS_FN}"
+            )
+
+    def _labels_matter(self, example: Any) -> bool:
+        labelled = copied(example, clone=True)
         labels = fetch(labelled, self._raw_label_path() or ())
         if isinstance(labels, Tensor) and not labels.any():  # as zeros stand in for target labels
             labels.fill_(1)
         with own_randomness(self.seed, self.host.device):
             real = self.source_rows(self.host.prepared(labelled), 0).scores
         with own_randomness(self.seed, self.host.device):
-            blind = self.target_rows(copied(self.example, clone=True), 0).scores
-        if real.shape != blind.shape or not torch.allclose(real, blind, 1e-2, 1e-3, equal_nan=True):
-            raise ValueError(
-                f"The logits in {self.host.step_name} depend on the labels, which the target does "
-                f"not have. {USE_LOGITS_FN}"
-            )
+            blind = self.target_rows(copied(example, clone=True), 0).scores
+        return real.shape != blind.shape or not real.allclose(blind, 1e-2, 1e-3, equal_nan=True)
 
 
 def _argument(batch: Any, argument: Any) -> Any:

@@ -19,9 +19,9 @@ from ..alignment.channels import ChannelMaps, Site, channel_dim, has_weight_matr
 from ..core.numerics import plain_torch
 from ..discovery.reader import ScoredRows
 from ..results.estimate import Estimate
+from ..tracing.batch_rows import batch_rows
 from ..tracing.nested import copied, tensors
 from ..tracing.wrapping import submodules
-from .loaders import batch_rows
 from .target import Target
 
 if TYPE_CHECKING:

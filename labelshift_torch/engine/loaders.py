@@ -208,10 +208,6 @@ def own_share(loader: Any, groups: list[Any] | None, ranks: Ranks) -> Iterator[A
     return read(groups[ours])
 
 
-def batch_rows(batch: Any) -> int:
-    return next((len(part) for part in tensors(batch).values() if part.ndim), 1)
-
-
 def present(batches: Iterable[Any]) -> Iterator[Any]:
     """Without the None that a collate function may give for a batch that it could not load."""
     return (batch for batch in batches if batch is not None)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tracing.nested import children, copied, rebuilt, tensors
-from .loaders import batch_rows
+from ..tracing.batch_rows import batch_rows, is_table, joined, rows_of
+from ..tracing.nested import copied, tensors
 
 MOST_BYTES = 2**28
 
@@ -29,7 +29,7 @@ class BatchSample:
 
     def add(self, batch: Any) -> None:
         rows = batch_rows(batch)
-        draws = rows if _is_table(batch, rows) else 1
+        draws = rows if is_table(batch, rows) else 1
         keys = torch.tensor([self._random.random() for _ in range(draws)], device="cpu")
         self._batch_size = max(self._batch_size, rows)
         self._keep(batch, keys.expand(rows))
@@ -44,7 +44,7 @@ class BatchSample:
         chosen = (keys < self._share).nonzero()[:, 0]
         if len(chosen):
             is_whole = len(chosen) == len(keys)
-            batch = copied(batch, clone=True) if is_whole else _rows_of(batch, chosen)
+            batch = copied(batch, clone=True) if is_whole else rows_of(batch, chosen)
             self._kept.append((batch, keys[chosen]))
             self._rows += len(chosen)
             self._bytes += sum(part.numel() * part.itemsize for part in tensors(batch).values())
@@ -54,46 +54,14 @@ class BatchSample:
         alike: dict[Any, list[Any]] = {}
         for index, (batch, keys) in enumerate(self._kept):
             shapes = tuple((path, t.shape[1:], t.dtype) for path, t in tensors(batch).items())
-            alike.setdefault(shapes if _is_table(batch, len(keys)) else index, []).append(batch)
+            alike.setdefault(shapes if is_table(batch, len(keys)) else index, []).append(batch)
         found = []
         for shapes, batches in alike.items():
             if isinstance(shapes, int):
                 found += batches
                 continue
-            joined = _joined(batches)
-            order = self._random.sample(range(batch_rows(joined)), batch_rows(joined))
+            whole = joined(batches)
+            order = self._random.sample(range(batch_rows(whole)), batch_rows(whole))
             parts = torch.tensor(order, device="cpu").split(self._batch_size)
-            found += [_rows_of(joined, part) for part in parts]
+            found += [rows_of(whole, part) for part in parts]
         return self._random.sample(found, len(found))
-
-
-def _is_column(part: Any) -> bool:
-    """Such as the ids or texts that a loader collates into a list."""
-    return isinstance(part, (list, tuple)) and all(isinstance(v, (str, int, float)) for v in part)
-
-
-def _is_table(part: Any, rows: int) -> bool:
-    """Whether all its parts have one entry for each row. A graph's do not."""
-    if isinstance(part, Tensor):
-        return part.layout == torch.strided and part.shape[:1] == (rows,)
-    if _is_column(part):
-        return len(part) == rows
-    is_plain = isinstance(part, (list, tuple)) or hasattr(part, "items")
-    return is_plain and all(_is_table(child, rows) for child in children(part).values())
-
-
-def _rows_of(part: Any, chosen: Tensor) -> Any:
-    if isinstance(part, Tensor):
-        return part[chosen]
-    if _is_column(part):
-        return [part[index] for index in chosen.tolist()]
-    return rebuilt(part, {key: _rows_of(child, chosen) for key, child in children(part).items()})
-
-
-def _joined(parts: list[Any]) -> Any:
-    if isinstance(parts[0], Tensor):
-        return torch.cat(parts)
-    if _is_column(parts[0]):
-        return [value for part in parts for value in part]
-    columns = [children(part) for part in parts]
-    return rebuilt(parts[0], {key: _joined([own[key] for own in columns]) for key in columns[0]})

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from ..core.inputs import as_tensor
+from ..tracing.batch_rows import batch_rows
 from ..tracing.internals import loader_over, unwrapped_loader
 from ..tracing.isolation import own_randomness
 from ..tracing.nested import copied, is_label_name, tensors
 from .loaders import (
-    batch_rows,
     batched,
     batches_of,
     index_batches,
