@@ -49,7 +49,7 @@ def main() -> None:
         )
         before = trainer.predict(target).predictions.argmax(1)
 
-        callback = ls.TransformersCallback(trainer, target, "auto", reweight=False, correct=True)
+        callback = ls.TransformersCallback(trainer, target, reweight=False, correct=True)
         trainer.add_callback(callback)
         trainer.evaluate()
         after = trainer.predict(target).predictions.argmax(1)

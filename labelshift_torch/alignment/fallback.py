@@ -25,12 +25,14 @@ KEPT_VARIANCE = 0.25  # 90% intervals then covered 79 to 98% on changed images, 
 Distance = TypeVar("Distance", float, Tensor)
 
 
-def explain_aligned(found: Explanation, unaligned: Posterior) -> Explanation:
+def explain_aligned(
+    found: Explanation, unaligned: Posterior, of_maps: Tensor | float
+) -> Explanation:
     """For outputs of a network whose channels were matched at the mix that is being estimated.
 
     Those outputs agree with that mix too readily, so some of the doubt from before is kept.
     """
-    variance = found.posterior.variance + KEPT_VARIANCE * unaligned.variance
+    variance = found.posterior.variance + KEPT_VARIANCE * unaligned.variance + of_maps
     posterior = replace(found.posterior, variance=variance)
     return replace(found, posterior=posterior, verdict="input_shift")
 

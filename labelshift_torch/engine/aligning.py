@@ -4,24 +4,23 @@ Given a mix, validation says what each channel's mean and variance should be on 
 them gives new logits, those give a new mix, and so on. The rounds run on a bounded random sample.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..alignment.channel_moments import Expected, MomentSums, channel_moments, fitted_map
-from ..alignment.channels import ChannelMaps, Site, channel_dim, has_weight_matrix, hooked
+from ..alignment.channel_moments import Expected, MomentSums, fitted_map
+from ..alignment.channels import ChannelMaps, Site, hooked
 from ..core.numerics import plain_torch
 from ..discovery.reader import ScoredRows
 from ..results.estimate import Estimate
-from ..tracing.batch_rows import batch_rows
-from ..tracing.nested import copied, tensors
+from ..tracing.nested import copied
 from ..tracing.wrapping import submodules
+from .mix_search import Round, mix_of, refined, searched, settled
+from .sites import SiteProbe, example_moments
 from .target import Target
 
 if TYPE_CHECKING:
@@ -29,17 +28,8 @@ if TYPE_CHECKING:
 
 SOURCE_ROWS, TARGET_ROWS = 2000, 1000  # that the maps are fitted on
 FINAL_ROWS = 20_000  # of the aligned target; sampling noise is then far below the maps' own error
-MOST_ROUNDS = 4
-SETTLED = 0.015  # total variation between two rounds' mixes; about the noise of TARGET_ROWS
 LEAST_TRUST = 0.5  # as for the verdict "input_shift"
 MOST_GROUPS = 32  # of classes, each with its own moments
-MOST_CHANNELS = 2**17  # of the first layers; a base-sized vision transformer has 83,000
-
-
-def _mix_of(estimate: Estimate) -> Tensor:
-    """The best guess. The mix to correct with falls back to the source's, and would stay there."""
-    counts, (centre, *_) = estimate.findings.counts, estimate.findings.spread
-    return counts.double().masked_scatter(counts > 0, centre).cpu()
 
 
 class Aligner:
@@ -58,24 +48,33 @@ class Aligner:
         """
         if (final := self._target.again(FINAL_ROWS)) is None:
             return None
-        mix, self._layers = _mix_of(unaligned), submodules(self._reader.host.module)
+        mix, self._layers = mix_of(unaligned), submodules(self._reader.host.module)
         self._groups = _groups(mix, unaligned.findings.counts.cpu())
         source = self._source_sums(self._source().part(SOURCE_ROWS))
         sample = self._target.part(TARGET_ROWS) if source else self._target
         self._examples = min(TARGET_ROWS, unaligned.num_target)  # until a pass has counted them
         # The inputs go first, alone: their moments say least of the classes, so a wrong first mix
         # misleads them least.
-        sites = [site for site in source if site.is_input] or list(source)
-        maps: Any = None
-        for _ in range(MOST_ROUNDS):
+        first = [site for site in source if site.is_input] or list(source)
+
+        def matched(sites: list[Site], mix: Tensor) -> Round | None:
             shares = self._regressors(torch.arange(len(mix), device="cpu")[None], mix[None])[0]
             expected = {site: Expected.at(source[site], shares) for site in sites}
-            if not expected or (maps := self._fitted(sample, expected)) is None:
-                return None
-            last, mix = mix, _mix_of(estimated().after_alignment(unaligned))
-            if len(sites) == len(source) and (mix - last).abs().sum() / 2 < SETTLED:
-                break
-            sites = list(source)
+            maps = self._fitted(sample, expected) if expected else None
+            return None if maps is None else Round(maps, estimated(), unaligned)
+
+        if (last := matched(first, mix)) is None:
+            return None
+        prior = unaligned.source_prior.cpu().double() * (unaligned.findings.counts.cpu() > 0)
+        found = searched(partial(matched, first), mix, last, prior / prior.sum())
+        last, variance = found or (last, torch.zeros_like(mix))
+        if found is None:
+            if len(first) < len(source) or not settled(mix, last.mix):
+                last = refined(partial(matched, list(source)), last)
+        elif last.test.rejects:  # deeper layers echo even more, so they must earn their maps
+            deeper = matched(list(source), last.plain_mix) or last
+            last = min(last, deeper, key=lambda end: end.test.statistic)
+        maps = last.maps
         with hooked(self._layers, maps.by_site):
             self._passes.read_target(final)
         estimate = estimated()
@@ -83,7 +82,8 @@ class Aligner:
         if before is None or after is None or after.distance >= before.distance:
             return None
         # Any moments can be matched, those of a new class too, so the outputs must fit as well.
-        estimate = estimate.after_alignment(unaligned)
+        known = unaligned.findings.counts > 0
+        estimate = estimate.after_alignment(unaligned, variance.to(known.device)[known])
         return (maps, estimate) if estimate.trust >= LEAST_TRUST else None
 
     def _regressors(self, labels: Tensor, weights: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class Aligner:
 
     def _source_sums(self, sample: Target) -> dict[Site, MomentSums]:
         """Of the sites that can be mapped, in the order in which they run."""
-        reader, probe = self._reader, _Probe(self._layers)
+        reader, probe = self._reader, SiteProbe(self._layers)
         sums: dict[Site, MomentSums] = {}
         with self._passes.scoring():
             for index, batch in enumerate(islice(sample.batches(), reader.host.batch_limit)):
@@ -136,7 +136,7 @@ class Aligner:
         def edit(batch: Any, site: Site, values: Tensor) -> Tensor:
             dim, (total, count) = self._dims[site], sums.get(site, (0, 0))
             with plain_torch():
-                moments = _moments(batch, values, dim)
+                moments = example_moments(batch, values, dim)
                 if moments is None or moments.shape[2] != len(expected[site].mean):
                     return values
                 total, count = sums[site] = total + moments.sum(0), count + len(moments)
@@ -162,72 +162,6 @@ class Aligner:
         with hooked(self._layers, found.by_site):
             self._passes.read_labelled_target()
         return found
-
-
-class _Probe:
-    """Finds the sites: the first input and each layer with a weight matrix, but for the last.
-
-    A site must run exactly once in every batch, and have a row for each example.
-    """
-
-    def __init__(self, layers: dict[str, nn.Module]) -> None:
-        self._layers = {
-            n: m for n, m in layers.items() if not isinstance(m, torch.jit.ScriptModule)
-        }
-        self._sites = [Site(n, False) for n, m in self._layers.items() if has_weight_matrix(m)]
-        self._sites += [Site(n, True) for n, m in self._layers.items() if not any(m.children())]
-        self.dims: dict[Site, int] = {}
-        self._widths: dict[Site, int] | None = None
-
-    @contextmanager
-    def watching(self, batch: Any) -> Iterator[dict[Site, Tensor]]:
-        moments: dict[Site, Tensor] = {}
-        calls: Counter[Site] = Counter()
-
-        def watch(site: Site, values: Tensor) -> Tensor:
-            if site.is_input and site not in moments and (moments or self._has_weights(calls)):
-                return values
-            calls[site] += 1
-            dim = channel_dim(self._layers[site.name], values)
-            if dim is not None and sum(m.shape[2] for m in moments.values()) < MOST_CHANNELS:
-                with plain_torch():
-                    if (found := _moments(batch, values, dim)) is not None:
-                        moments[site], self.dims[site] = found, dim
-            return values
-
-        with hooked(self._layers, {site: partial(watch, site) for site in self._sites}):
-            yield moments
-        if self._widths is None:
-            self._widths = {site: found.shape[2] for site, found in moments.items()}
-            # Matching the logits themselves would only hand back the mix that was put in.
-            self.drop([site for site in calls if not site.is_input][-1:])
-        widths = self._widths
-        self.drop(
-            site
-            for site in self.dims
-            if calls[site] != 1 or site not in moments or moments[site].shape[2] != widths[site]
-        )
-
-    @staticmethod
-    def _has_weights(calls: Counter[Site]) -> bool:
-        return any(not site.is_input for site in calls)
-
-    def drop(self, sites: Any) -> None:
-        dropped = set(sites)
-        self.dims = {site: dim for site, dim in self.dims.items() if site not in dropped}
-        self._sites = list(self.dims)
-
-
-def _moments(batch: Any, values: Tensor, dim: int) -> Tensor | None:
-    """None if `values` do not come by example. Padding is known by Hugging Face's name for it."""
-    masks = [part for path, part in tensors(batch).items() if path[-1:] == ("attention_mask",)]
-    examples = batch_rows(batch)
-    if values.ndim == 3 and dim == -1 and len(values) != examples == values.shape[1]:
-        values = values.transpose(0, 1)
-    if len(values) != examples:
-        return None
-    has_mask = masks and dim == -1 and masks[0].shape == values.shape[:-1]
-    return channel_moments(values, dim, masks[0].to(values.device).bool() if has_mask else None)
 
 
 def _groups(mix: Tensor, counts: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ from ..tracing.internals import uncompiled
 from ..tracing.isolation import eager
 from ..tracing.score_form import ScoreForm
 from ..tracing.wrapping import EditedLogits, submodules
-from .reweighter import Reweighter, as_given
+from .collecting import as_given
+from .reweighter import Reweighter
 
 
 class CorrectedModel(nn.Module):

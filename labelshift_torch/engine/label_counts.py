@@ -1,9 +1,10 @@
 """The class counts of a training epoch, read from the loader before any step."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import (
@@ -28,6 +29,7 @@ from .loaders import (
     length,
     present,
     random_part,
+    row_indices,
     row_sampler,
     separate_loaders,
 )
@@ -69,7 +71,7 @@ def _of_indexed(
     limit: int | None,
     most: int,
 ) -> LabelCounts | None:
-    def labels_in(groups: list[Any]) -> Iterator[Tensor]:
+    def labels_in(groups: Sequence[Any]) -> Iterator[Tensor]:
         return map(labels_of, batches_of(loader_over(loader, groups)))
 
     groups = _epoch(loader, limit)
@@ -79,28 +81,26 @@ def _of_indexed(
             ((part, None) for part in labels_in(read)), classes, len(read) == len(groups)
         )
     draws = _expected_draws(loader, groups)
-    indices, is_whole = draws.nonzero()[:, 0].tolist(), length(loader) is not None
+    indices, is_whole = draws.nonzero()[:, 0], length(loader) is not None
     if listings := list(_listings(loader.dataset)):
-        rows = random_part(indices, ROWS_CHECKED, seed=0)
+        rows = indices[list(random_part(range(len(indices)), ROWS_CHECKED, seed=0))].tolist()
         real = torch.cat([part.cpu().flatten() for part in labels_in(batched(loader, rows))])
         for listed in listings:
             if torch.equal(listed[rows].cpu().flatten().double(), real.double()):
                 return _summed([(listed, draws)], classes, is_whole)
     if is_whole and len(indices) <= most and row_sampler(loader) is not None:
-        groups = batched(loader, indices)
+        groups = batched(loader, indices.tolist())
         return _summed(
             zip(labels_in(groups), (draws[g] for g in groups), strict=True), classes, True
         )
     if row_sampler(loader) is not None:
-        read = batched(
-            loader, random_part(sorted(i for group in groups for i in group), most, seed=0)
-        )
+        read = batched(loader, random_part(row_indices(groups), most, seed=0))
     else:
         read = random_part(groups, max(most // len(groups[0]), 1), seed=0)
-    return _summed(((part, None) for part in labels_in(read)), classes, is_whole and read == groups)
+    return _summed(((part, None) for part in labels_in(read)), classes, is_whole and read is groups)
 
 
-def _epoch(loader: DataLoader, limit: int | None) -> list[Any]:
+def _epoch(loader: DataLoader, limit: int | None) -> Sequence[Any]:
     """The index batches that training draws from: of a shuffled loader all, despite a limit."""
     sampler = row_sampler(loader)
     own = undistributed(sampler)
@@ -109,7 +109,7 @@ def _epoch(loader: DataLoader, limit: int | None) -> list[Any]:
     if is_cut and not (isinstance(own, random_kinds) or getattr(own, "shuffle", False)):
         return index_batches(loader, limit)
     if type(own) is DistributedSampler:
-        return batched(loader, list(range(len(own.dataset))))  # type: ignore[arg-type]
+        return batched(loader, range(len(own.dataset)))  # type: ignore[arg-type]
     if own is not sampler:  # as one process would see it
         loader = DataLoader(
             loader.dataset, getattr(loader.batch_sampler, "batch_size", None), sampler=own
@@ -117,13 +117,13 @@ def _epoch(loader: DataLoader, limit: int | None) -> list[Any]:
     return index_batches(loader)
 
 
-def _expected_draws(loader: DataLoader, groups: list[Any]) -> Tensor:
+def _expected_draws(loader: DataLoader, groups: Sequence[Any]) -> Tensor:
     """How often an epoch reads each row of the data set, on average."""
     sampler, rows = undistributed(row_sampler(loader)), len(loader.dataset)  # type: ignore[arg-type]
     if type(sampler) is WeightedRandomSampler and sampler.replacement:
         draws = sampler.weights.cpu() * sampler.num_samples / sampler.weights.sum().cpu()
         return torch.cat([draws, draws.new_zeros(rows - len(draws))])
-    return class_counts(torch.tensor([index for group in groups for index in group]), rows)
+    return class_counts(torch.from_numpy(np.fromiter(row_indices(groups), np.int64)), rows)
 
 
 def _summed(

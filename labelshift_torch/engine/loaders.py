@@ -2,7 +2,8 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain, islice
 from typing import Any
@@ -44,6 +45,13 @@ def length(loader: Any) -> int | None:
         return len(loader)
     except (TypeError, NotImplementedError):
         return None
+
+
+def batch_limit(loader: Any, limit: int | float | None) -> int | None:
+    """A number or a share of the loader's batches, as a number; None for all."""
+    if not isinstance(limit, float):
+        return limit
+    return None if limit == 1 or (size := length(loader)) is None else max(1, int(size * limit))
 
 
 def is_rereadable(loader: Any) -> bool:
@@ -123,7 +131,29 @@ def unpadded_rows(loader: Any) -> int | None:
     return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
 
 
-def index_batches(loader: DataLoader, limit: int | None = None) -> list[Any]:
+class IndexBatches(Sequence[Any]):
+    """`indices` in lists of `size`, each made when it is read, as there may be many millions."""
+
+    def __init__(self, indices: Sequence[Any], size: int) -> None:
+        self.indices, self._size, self._starts = indices, size, range(0, len(indices), size)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            part = copy.copy(self)
+            part._starts = self._starts[place]
+            return part
+        return list(self.indices[(start := self._starts[place]) : start + self._size])
+
+
+def row_indices(groups: Sequence[Any]) -> Sequence[Any]:
+    """Of all index `groups` of a loader."""
+    return groups.indices if isinstance(groups, IndexBatches) else [*chain.from_iterable(groups)]
+
+
+def index_batches(loader: DataLoader, limit: int | None = None) -> Sequence[Any]:
     """The indices of this rank's first `limit` batches, with none repeated or dropped."""
     sampler, rows = row_sampler(loader), length(loader.dataset)
     with kept_generators(loader):
@@ -133,7 +163,7 @@ def index_batches(loader: DataLoader, limit: int | None = None) -> list[Any]:
         takes_all = isinstance(sampler, (SequentialSampler, RandomSampler)) and len(sampler) == rows
         is_random = isinstance(sampler, RandomSampler)
         if takes_all and (limit is None or limit * size >= len(sampler) or not is_random):
-            sampler = range(len(sampler))
+            return batched(loader, range(len(sampler))[: limit and limit * size])
         indices = _listed(copy.copy(sampler), limit and limit * size, lambda _: 1)
     return batched(loader, indices[: unpadded_rows(loader)])
 
@@ -147,26 +177,25 @@ def _listed(sampler: Any, limit: int | None, rows_of: Any) -> list[Any]:
     return found
 
 
-def batched(loader: DataLoader, indices: list[Any]) -> list[Any]:
+def batched(loader: DataLoader, indices: Sequence[Any]) -> Sequence[Any]:
     """`indices` in groups of the loader's batch size."""
     if loader.batch_sampler is None:
         return indices
     size = getattr(loader.batch_sampler, "batch_size", None) or len(index_batches(loader, 1)[0])
-    return [indices[start : start + size] for start in range(0, len(indices), size)]
+    return IndexBatches(indices, size)
 
 
-def random_part(items: list[Any], count: int, seed: int) -> list[Any]:
+def random_part(items: Sequence[Any], count: int, seed: int) -> Sequence[Any]:
     """`count` of `items` at random, in their order; the first ones of sorted data would mislead."""
     if len(items) <= count:
         return items
-    chosen = drawn(torch.randperm, len(items), seed=seed, device="cpu")[:count]
-    return [items[index] for index in chosen.sort().values.tolist()]
+    return [items[index] for index in sorted(random.Random(seed).sample(range(len(items)), count))]
 
 
-def shuffled(loader: DataLoader, groups: Any, seed: int) -> list[Any]:
+def shuffled(loader: DataLoader, groups: Any, seed: int) -> Sequence[Any]:
     """The index `groups` in random order, with their rows mixed where the loader allows."""
     by_row = loader.batch_sampler is not None and row_sampler(loader) is not None
-    units = [index for group in groups for index in group] if by_row else groups
+    units = row_indices(groups) if by_row else groups
     units = [units[i] for i in drawn(torch.randperm, len(units), seed=seed, device="cpu").tolist()]
     return batched(loader, units) if by_row else units
 
@@ -185,13 +214,13 @@ def is_on_every_rank(first_batch: Any, ranks: Ranks) -> bool:
     )
 
 
-def own_share(loader: Any, groups: list[Any] | None, ranks: Ranks) -> Iterator[Any]:
+def own_share(loader: Any, groups: Sequence[Any] | None, ranks: Ranks) -> Iterator[Any]:
     """The batches, or those of the index `groups`, that fall to this rank. A collective.
 
     Rows that every rank was given are split. Rows that are sharded already stay as they are.
     """
 
-    def read(chosen: list[Any] | None) -> Iterator[Any]:
+    def read(chosen: Sequence[Any] | None) -> Iterator[Any]:
         return batches_of(loader if chosen is None else loader_over(loader, chosen))
 
     if ranks.count == 1:

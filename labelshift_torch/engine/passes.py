@@ -168,7 +168,9 @@ class Passes:
                 stacklevel=1,
             )
 
-    def read_training_labels(self, loader: Any, limit: int | None = None) -> None:
+    def read_training_labels(
+        self, loader: Any, limit: int | None = None, resumed: bool = False
+    ) -> None:
         """Read the training loader's mix, unless it is the loader that was last read."""
         reader, host, found = self.reader, self.reader.host, None
         if self.reweighter.train_prior is not None or loader is self._counted_loader:
@@ -185,4 +187,4 @@ class Passes:
                 )
         if found is not None:
             found.counts[[label for label in reader.wiring.ignored if 0 <= label < classes]] = 0
-        self.reweighter.expect_train(found, classes)
+        self.reweighter.expect_train(found, classes, is_new=not resumed)

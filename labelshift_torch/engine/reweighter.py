@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..alignment.channels import ChannelMaps
 from ..calibration.correction import Corrector
 from ..core.classes import Classes, ClassNames
-from ..core.inputs import INPUTS, Array, as_prior, as_tensor, check_choice
+from ..core.inputs import INPUTS, Array, as_prior, check_choice
 from ..core.rows import Rows
 from ..core.samples import at_most
 from ..core.storage import Record, State, moved
@@ -19,10 +19,11 @@ from ..discovery.host import Hints, Host
 from ..estimators.base import Estimator
 from ..estimators.names import as_estimator
 from ..results.estimate import Estimate
-from ..results.statistics import ShiftStatistics
 from ..reweighting.by_hand import adjusts_logits
 from ..reweighting.logit_weighting import LogitWeighting
 from .aligning import Aligner
+from .collecting import Collection
+from .default_method import cross_checked
 from .formats import REWEIGHTER
 from .label_counts import LabelCounts
 from .passes import Passes
@@ -47,11 +48,6 @@ _PLAIN = Record(
 _ROWS = Record("values", "num_classes", "classes", "labels")
 
 
-def as_given(rows: Rows, inputs: str) -> tuple[Tensor, Any]:
-    """Kept rows as scores of the kind `inputs`, and their labels."""
-    return rows.dense() if inputs == "logits" else rows.dense().exp(), rows.labels
-
-
 def _warn(message: str) -> None:
     warnings.warn(f"labelshift_torch: {message}", stacklevel=2)
 
@@ -64,7 +60,9 @@ class Reweighter:
     torch.distributed, every rank makes the same calls and gets the same weights.
 
     Args:
-        method: An estimator's name, or an estimator object.
+        method: An estimator's name, or an estimator object. By default it is "bbse". "auto"
+            then answers in its place past 2,000 classes, and where it contradicts "bbse" on an
+            overconfident model, whose noise could erase a class.
         reweight: True weights each row by β, "logits" takes log β off the logits, and False
             leaves training as it is.
         shrink: Shrink the weights toward 1 by their own noise, and damp them between estimates.
@@ -99,7 +97,7 @@ class Reweighter:
 
     def __init__(
         self,
-        method: str | Estimator = "bbse",
+        method: str | Estimator | None = None,
         reweight: bool | str = True,
         *,
         shrink: bool = True,
@@ -114,9 +112,10 @@ class Reweighter:
     ) -> None:
         check_choice(check, "check", ("warn", "hold", "off"))
         check_choice(inputs, "inputs", INPUTS[:2])
-        self.method, self.adjusts_logits = as_estimator(method), adjusts_logits(reweight)
+        self.method = None if method is None else as_estimator(method)
+        self.adjusts_logits = adjusts_logits(reweight)
         self.reweight, self.shrink, self.check, self.inputs = reweight, shrink, check, inputs
-        self.train_prior, self.class_names = train_prior, class_names
+        self.train_prior = train_prior
         self.epochs, self.labelled_target = epochs, checked_labelled_target(labelled_target)
         self.seed, self.ranks = int(seed), Ranks(distributed)
         self.estimate: Estimate | None = None
@@ -125,14 +124,13 @@ class Reweighter:
         self.weights: Tensor | None = None
         self.applied_weights: Tensor | None = None  # the β that the model has been trained with
         self.validation_rows: Rows | None = None  # behind the latest estimate or calibration
-        self._statistics: ShiftStatistics | None = None
+        self._rows = Collection(self.method, class_names, self.seed)
         self._passes: Passes | None = None
         self._weigher: LogitWeighting | None = None
-        self._device = torch.device("cpu")
         self.restart(same_model=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_passes": None, "_statistics": None}
+        return {**vars(self), "_passes": None}
 
     def restart(self, same_model: bool) -> None:
         """Begin another training run: forget the history and the training labels."""
@@ -189,7 +187,7 @@ class Reweighter:
 
     def update_source(self, logits: Array, labels: Array, mask: Array | None = None) -> None:
         """Add held-out source rows: logits [n, K] or [n, tokens, K], and labels without the K."""
-        self._collecting(logits).update_source(logits, labels, mask)
+        self._rows.add("source", logits, labels, mask, self.inputs)
 
     def update_target(
         self, logits: Array, mask: Array | None = None, *, labels: Array | None = None
@@ -198,12 +196,12 @@ class Reweighter:
 
         `labels` are those of a randomly chosen few, with -1 for all others.
         """
-        self._collecting(logits).update_target(logits, mask, labels=labels)
+        self._rows.add("target", logits, labels, mask, self.inputs)
 
     def update_train(self, labels: Tensor | list[int], ignore_index: int | None = -100) -> None:
         """Count training labels, as `weigh` does. With `ignore_index=None` they are counts [K]."""
         self.applied_weights = self.weights if self.reweight else None
-        (self.mix or self.mix_of(len(self.required().weights))).add(labels, ignore_index)
+        (self.mix or self._mix_of(len(self.required().weights))).add(labels, ignore_index)
 
     @property
     def needs_train_labels(self) -> bool:
@@ -220,53 +218,28 @@ class Reweighter:
         if self.mix is not None:
             self.mix.end_epoch()
 
-    def expect_train(self, counts: LabelCounts | None, classes: int) -> None:
-        """Take this rank's reading of the training loader."""
-        self.mix_of(classes).expect(counts)
+    def expect_train(self, counts: LabelCounts | None, classes: int, is_new: bool) -> None:
+        """Take this rank's reading of the training loader. If that `is_new`, earlier epochs no
+        longer tell its mix."""
+        self._mix_of(classes).expect(counts, is_new)
 
-    def mix_of(self, classes: int) -> TrainMix:
+    def expect_estimates(self, count: float) -> None:
+        """Set `epochs`, where a framework learns the run's length only as it goes."""
+        self.epochs = count
+
+    def share_between_ranks(self, distributed: bool) -> None:
+        """Set what the argument `distributed` does."""
+        self.ranks = Ranks(distributed)
+
+    def _mix_of(self, classes: int) -> TrainMix:
         if self.mix is None or self.mix.classes != classes:
             self.mix = TrainMix(classes, self.ranks)
         return self.mix
 
     def reset(self, inputs: str | None = None) -> None:
         """Drop the rows added since the last `compute`; the next are of the kind `inputs`."""
-        self._statistics, self.inputs = None, inputs or self.inputs
-
-    def _collecting(self, logits: Array) -> ShiftStatistics:
-        if self._statistics is None:
-            scores = as_tensor(logits, "logits")
-            classes, self._device = (
-                max(2, scores.shape[-1]) if scores.ndim > 1 else 2,
-                scores.device,
-            )
-            self._statistics = ShiftStatistics(
-                classes, self.method, self.inputs, True, self.seed, class_names=self.class_names
-            )
-            self._statistics.names.update(
-                source="the validation logits", target="the target logits"
-            )
-            self._statistics.label_names.update(source="the validation labels")
-        return self._statistics
-
-    def _merged(self, source: ShiftStatistics | None = None) -> ShiftStatistics:
-        """All ranks' rows since the last call, with the validation rows of `source` or else the
-        kept ones, if they have none."""
-        merged, self._statistics = self._statistics, None
-        if self.ranks.count > 1:
-            states, merged = self.ranks.gathered(merged.state_dict() if merged else None), None
-            for state in filter(None, states):
-                part = ShiftStatistics.from_state_dict(state, self.method, self._device)
-                merged = part if merged is None else merged.merge(part)
-        if merged is None:
-            raise ValueError("there are no rows in the target or in validation; add some first")
-        if source is not None:
-            source.reset_target()
-            return source.merge(merged)
-        if not merged.source_count and (rows := self.validation_rows) is not None:
-            for start in range(0, len(rows), 1024):
-                merged.update_source(*as_given(rows[start : start + 1024], self.inputs))
-        return merged
+        self._rows.clear()
+        self.inputs = inputs or self.inputs
 
     def compute(self, training: bool = True, aligner: Aligner | None = None) -> Estimate:
         """Estimate from the rows added since the last call, which are then dropped.
@@ -280,21 +253,23 @@ class Reweighter:
         Raises:
             ValueError: If a side has no rows or a bad row. The last weights then stay.
         """
-        statistics = self._merged()
+        statistics = self._rows.taken(self.ranks, self.validation_rows)
         if self.weights is not None and len(self.weights) != statistics.num_classes:
             self.restart(same_model=False)
             self.weights = None
         with torch.inference_mode(False):
-            estimate_from = partial(
-                ShiftStatistics.estimate,
+            by = partial(
+                self._rows.estimate,
                 train_prior=self._prior(statistics.classes, None),
                 applied_weights=self.applied_weights,
             )
-            unaligned = estimate_from(statistics, check=self.check == "hold")
-            found = None
-            if aligner is not None and self.check == "hold" and self._is_rejected(unaligned):
+            holds = self.check == "hold" and not self._rows.is_ruled_by_context(statistics)
+            unaligned, found = by(statistics, check=holds), None
+            if not self._is_rejected(unaligned):
+                unaligned = unaligned if self.method else cross_checked(unaligned, statistics, by)
+            elif holds and aligner is not None:
                 found = aligner.align(
-                    unaligned, lambda: estimate_from(self._merged(statistics), check=False)
+                    unaligned, lambda: by(self._rows.taken(self.ranks, statistics))
                 )
             maps, estimate = found or (None, unaligned)
             rows = estimate.evidence.source if estimate.evidence else None
@@ -315,9 +290,13 @@ class Reweighter:
         self._warn_of(estimate.unestimated, "have no validation rows and keep a weight of 1")
         return estimate
 
-    def recalibrate(self) -> bool:
-        """Keep the mix, but calibrate on the source rows just added. Returns if they are new."""
-        statistics, old = self._merged(), self.validation_rows
+    def recalibrate(self, same_model: bool = True) -> bool:
+        """Keep the mix, but calibrate on the source rows just added. Returns if they are new.
+
+        Channel maps fit only the parameters that they were fitted on, so they need `same_model`.
+        """
+        self.maps, old = self.maps if same_model else None, self.validation_rows
+        statistics = self._rows.taken(self.ranks, old)
         with torch.inference_mode(False):
             rows = self.validation_rows = statistics.source_evidence(None).source
             is_new = (
@@ -468,4 +447,4 @@ class Reweighter:
         )
         self.mix = None
         if (counts := state["label_counts"]) is not None:
-            self.mix_of(len(counts["so_far"])).load_state_dict(counts)
+            self._mix_of(len(counts["so_far"])).load_state_dict(counts)

@@ -65,3 +65,12 @@ class BatchSample:
             parts = torch.tensor(order, device="cpu").split(self._batch_size)
             found += [rows_of(whole, part) for part in parts]
         return self._random.sample(found, len(found))
+
+
+def thinned(batch: Any, share: float, seed: int) -> Any:
+    """A random `share` of the batch's rows, and at least one; all if it cannot be taken apart."""
+    rows, draws = batch_rows(batch), random.Random(seed)
+    if not is_table(batch, rows) or not rows:
+        return batch
+    chosen = draws.sample(range(rows), max(1, int(rows * share + draws.random())))
+    return rows_of(batch, torch.tensor(chosen, device="cpu"))

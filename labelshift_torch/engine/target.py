@@ -15,6 +15,7 @@ from ..tracing.internals import loader_over, unwrapped_loader
 from ..tracing.isolation import own_randomness
 from ..tracing.nested import copied, is_label_name, tensors
 from .loaders import (
+    batch_limit,
     batched,
     batches_of,
     index_batches,
@@ -23,13 +24,14 @@ from .loaders import (
     own_share,
     present,
     random_part,
+    row_indices,
     row_sampler,
     separate_loaders,
     shuffled,
     unpadded_rows,
 )
 from .ranks import Ranks
-from .sampling import BatchSample
+from .sampling import BatchSample, thinned
 
 BATCH_ROWS = 64  # for a target that does not come in batches
 KEPT_ROWS = 5000  # of an iterator, in case it has to be read again
@@ -66,20 +68,16 @@ class Target:
         `labels` has one for each row in order, with -1 where it is not known.
         """
         self.labels, self._kept = labels, BatchSample(KEPT_ROWS, seed)
+        self._share = 1.0  # of each batch's rows that are read
         self._ranks, self._seed, self._max_rows, self._limit = ranks, seed, max_rows, limit
         with own_randomness(seed, torch.device("cpu")):
             self._loaders = [_as_loader(part, like) for part in separate_loaders(source)]
             self._groups = [
-                index_batches(part, self._batch_limit(part)) if is_indexed(part) else None
+                index_batches(part, batch_limit(part, limit)) if is_indexed(part) else None
                 for part in self._loaders
             ]
         self.is_one_shot = any(isinstance(loader, Iterator) for loader in self._loaders)
         self._rows = self._sample()
-
-    def _batch_limit(self, loader: Any) -> int | None:
-        if not isinstance(self._limit, float):
-            return self._limit
-        return None if (size := length(loader)) is None else max(1, int(size * self._limit))
 
     def _sample(self) -> int | None:
         """Cut every loader to the same random fraction. Returns the rows before, if known."""
@@ -100,12 +98,10 @@ class Target:
                 and loader.batch_sampler is not None
                 and row_sampler(loader) is not None
             )
-            units = (
-                loader if groups is None else [i for g in groups for i in g] if by_row else groups
-            )
+            units = loader if groups is None else row_indices(groups) if by_row else groups
             units = random_part(units, max(1, round(fraction * len(units))), self._seed)
             if groups is None:
-                self._loaders[index] = units
+                self._loaders[index] = list(units)
             else:
                 self._groups[index] = batched(loader, units) if by_row else units
         return rows
@@ -131,7 +127,11 @@ class Target:
         """For a second pass: about `rows` random ones where that is cheap, and its labels too."""
         if self.labels is not None:
             return None if self.is_one_shot else self
-        return self.part(rows) if self.is_one_shot or None not in self._groups else self
+        if self.is_one_shot or None not in self._groups:
+            return self.part(rows)
+        part = copy.copy(self)
+        part._share = rows / min(self._rows or rows, self._max_rows or float("inf"))
+        return part
 
     def batches(self) -> Iterator[Any]:
         """A collective. Of a stream, `max_rows` takes the first batches."""
@@ -148,9 +148,9 @@ class Target:
         )
         rows = 0
         for loader, share in zip(self._loaders, shares, strict=True):
-            limit = self._batch_limit(loader)
+            limit = batch_limit(loader, self._limit)
             for count, batch in enumerate(present(share), 1):
-                yield batch
+                yield batch if self._share >= 1 else thinned(batch, self._share, count)
                 if cap is not None and (rows := rows + batch_rows(batch)) >= cap:
                     return
                 if count == limit:

@@ -63,11 +63,11 @@ class TrainMix:
         self._flush()
         return self._so_far.cpu()
 
-    def expect(self, found: LabelCounts | None) -> None:
+    def expect(self, found: LabelCounts | None, is_new: bool) -> None:
         """Take each rank's reading of the loader."""
         readings = self._ranks.gathered(found)
         known = [reading for reading in readings if reading is not None]
-        self._expected = self._last_epoch = None
+        self._expected, self._last_epoch = None, None if is_new else self._last_epoch
         if len(known) == len(readings):
             counts, examples, exact = zip(*known, strict=True)
             self._expected = LabelCounts(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..reweighting.balancing import UNEVEN, balancing_exponent, class_factors
 from ..reweighting.losses import adjustment
-from ..reweighting.step_weighting import Expected
+from ..reweighting.step_weighting import KnownLogits
 from ..reweighting.usual_step import UsualStepWeighting
 from ..tracing.nested import Path, copied, fetch, tensors
 from ..tracing.wrapping import EditedLogits
@@ -34,7 +34,7 @@ class Training:
         self._label_path = wiring.label_path
         self._label_kind = _kind(like) if isinstance(like, Tensor) else None
         self._weights = self._reweighter.required().weights
-        expected = Expected(wiring.form, wiring.outlets)
+        expected = KnownLogits(wiring.form, wiring.outlets)
         self._weighting = UsualStepWeighting(
             host.module, self._weights, self._reweighter.adjusts_logits, expected, host.compiler
         )

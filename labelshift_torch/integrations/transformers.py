@@ -79,7 +79,7 @@ class TransformersCallback(Adapter, TrainerCallback):
         self,
         trainer: Any,
         target: Any = None,
-        method: Any = "bbse",
+        method: Any = None,
         reweight: bool | str = True,
         correct: bool = False,
         *,

@@ -314,9 +314,12 @@ class Estimate(Deciding):
         return replace(self, findings=findings, groups=Groups())
 
     @plain_torch()
-    def after_alignment(self, unaligned: "Estimate") -> "Estimate":
-        """This estimate, given that its target passed through maps fitted since `unaligned`."""
-        return replace(self, findings=self.findings.after_alignment(unaligned.findings))
+    def after_alignment(self, unaligned: "Estimate", variance: Tensor | float = 0.0) -> "Estimate":
+        """This estimate, given that its target passed through maps fitted since `unaligned`.
+
+        `variance` [k] is added to the known classes' own, where other maps would fit as well.
+        """
+        return replace(self, findings=self.findings.after_alignment(unaligned.findings, variance))
 
     def report(self, level: float = 0.9) -> str:
         """What changed and what to do, tables with `level` intervals, and how far to trust them."""

@@ -63,8 +63,14 @@ class Findings:
     changed_model: Evidence | None = None  # its rows, if the estimate was recalibrated for one
 
     def __init__(
-        self, evidence: Evidence, fit: Fit, check: bool = True, unaligned: "Findings | None" = None
+        self,
+        evidence: Evidence,
+        fit: Fit,
+        check: bool = True,
+        unaligned: "Findings | None" = None,
+        variance_of_maps: Tensor | float = 0.0,
     ) -> None:
+        self._variance_of_maps = variance_of_maps
         self.evidence, self._fit, self._check, self._unaligned = evidence, fit, check, unaligned
         self.counts = evidence.counts  # validation rows of every class
         self.design_effects = evidence.design_effects
@@ -75,9 +81,9 @@ class Findings:
         revised = fit.posterior and self._explanation
         self.prior = revised.estimate if revised else fit.prior
 
-    def after_alignment(self, unaligned: "Findings") -> "Findings":
+    def after_alignment(self, unaligned: "Findings", variance: Tensor | float) -> "Findings":
         """For a target aligned inside the network. Its tests are of the rows as they came."""
-        aligned = Findings(self.evidence, self._fit, True, unaligned)
+        aligned = Findings(self.evidence, self._fit, True, unaligned, variance)
         _ = aligned._explanation  # which judges what the alignment has left
         vars(aligned).update({name: getattr(unaligned, name) for name in TESTS})
         return aligned
@@ -140,7 +146,7 @@ class Findings:
         scorer, found = Scorer(self._as_trained, self.calibration), self._plain_explanation
         undone = 0.0
         if (before := self._unaligned) and before.label_shift_test:
-            found = explain_aligned(found, before.posterior)
+            found = explain_aligned(found, before.posterior, self._variance_of_maps)
             undone = before.label_shift_test.distance
         if rejected:
             found = explain_rejected(scorer, *_both_sides(evidence), found, rejected, undone)

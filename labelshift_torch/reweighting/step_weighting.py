@@ -44,7 +44,7 @@ _OTHER_LABELS = (
 )
 
 
-class Expected(NamedTuple):
+class KnownLogits(NamedTuple):
     """What validation has shown of the logits."""
 
     form: ScoreForm
@@ -68,7 +68,7 @@ class StepWeighting(LossWeighting):
         module: nn.Module,
         weights: Tensor,
         adjust_logits: bool,
-        expected: Expected | None,
+        expected: KnownLogits | None,
         compiler: Any = None,
     ) -> None:
         super().__init__(weights, adjust_logits)

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -84,7 +84,7 @@ def compiler_of(module: nn.Module) -> Callable[[Any], Any] | None:
     return attributes.get("dynamo_ctx", in_place)
 
 
-def loader_over(loader: DataLoader, batches: list[Any] | None) -> DataLoader:
+def loader_over(loader: DataLoader, batches: Sequence[Any] | None) -> DataLoader:
     """A copy of `loader` with its own workers; given `batches` of indices, it yields those."""
     clone = copy.copy(loader)
     vars(clone).update(generator=None, _iterator=None)

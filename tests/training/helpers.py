@@ -65,6 +65,21 @@ class Classifier(L.LightningModule):
         return torch.optim.SGD(self.parameters(), self.lr)
 
 
+class Data(L.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.batch_size = 64
+
+    def train_dataloader(self):
+        return loader(*TRAIN, batch_size=self.batch_size)
+
+    def val_dataloader(self):
+        return loader(*VAL)
+
+    def test_dataloader(self):
+        return loader(*TARGET)
+
+
 class Recorder(L.Callback):
     """The callback's weights at the start of each training step."""
 

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import labelshift_torch as ls
 from labelshift_torch.engine import aligning
+from labelshift_torch.engine.mix_search import MOST_ROUNDS
 
 from .changed_inputs import (
     CHANGED,
@@ -22,7 +23,7 @@ from .changed_inputs import (
     images,
     trained,
 )
-from .helpers import SHIFTED, Counted, assert_close, loader
+from .helpers import SHIFTED, Counted, assert_close, loader, network, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:labelshift_torch. the target is not")
 
@@ -102,13 +103,35 @@ def test_a_sorted_target_in_any_form(form):
 
 
 def test_the_maps_are_fitted_on_a_bounded_sample(monkeypatch):
-    for name, rows in (("SOURCE_ROWS", 300), ("TARGET_ROWS", 100), ("FINAL_ROWS", 400)):
-        monkeypatch.setattr(aligning, name, rows)
-    model, rows = copy.deepcopy(trained()), []
-    model[0].register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    for name, count in (("SOURCE_ROWS", 300), ("TARGET_ROWS", 100), ("FINAL_ROWS", 400)):
+        monkeypatch.setattr(aligning, name, count)
+    model, read = copy.deepcopy(trained()), []
+    model[0].register_forward_hook(lambda _, inputs, output: read.append(len(output)))
     adapted = adapted_to(model=model, val=loader(*VAL, batch_size=50))
-    assert sum(rows) <= 50 + 900 + 800 + 300 + aligning.MOST_ROUNDS * 100 + 400
+    assert sum(read) <= 50 + 900 + 800 + 300 + (MOST_ROUNDS + 1) * 100 + 400
     assert_close(adapted.estimate.target_prior, SHIFTED, 0.1)
+
+
+@pytest.mark.parametrize("spread", [4.0, 1.0])
+@pytest.mark.parametrize("offset", [[-2.0, 3.0, 0.0, 0.0], [-3.0, 0.0, 4.0, 1.0]])
+def test_an_offset_in_a_table_is_undone_or_else_widens_the_intervals(offset, spread):
+    """The classes' shapes tell an offset from a new mix only where they lie apart."""
+    x, y = rows(600, SHIFTED, 3, spread)
+    x = 0.5 * x + torch.tensor(offset)
+    adapted = adapted_to(x, network(), [rows(600, seed=2, spread=spread)])
+    low, high = adapted.estimate.interval()
+    assert (low <= torch.tensor(SHIFTED)).all() and (torch.tensor(SHIFTED) <= high).all()
+    if spread > 1:
+        assert (high - low).max() < 0.4
+        assert_close(adapted.estimate.target_prior, SHIFTED, 0.05)
+    assert (adapted(x).argmax(1) == y).sum() > (network()(x).argmax(1) == y).sum()
+
+
+def test_a_long_list_of_batches_is_read_again_only_in_part(monkeypatch):
+    monkeypatch.setattr(aligning, "FINAL_ROWS", 400)
+    adapted = adapted_to(list(CHANGED.split(100)))
+    assert adapted.estimate.num_target == 400
+    assert_close(adapted.estimate.target_prior, SHIFTED, 0.07)
 
 
 class Wrapper(nn.Module):

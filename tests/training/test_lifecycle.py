@@ -1,25 +1,16 @@
-"""When estimates are made, what is logged and saved, and that nothing is left behind."""
-
-import copy
-import pickle
-import random
-import subprocess
-import sys
+"""When estimates are made, and what is logged."""
 
 import lightning as L
-import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import (
     EarlyStopping,
-    ModelCheckpoint,
-    OnExceptionCheckpoint,
 )
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 import labelshift_torch as ls
 from labelshift_torch.estimators.names import METHODS
@@ -32,6 +23,7 @@ from .helpers import (
     VAL,
     Classifier,
     Counted,
+    Data,
     Recorder,
     assert_close,
     by_numpy,
@@ -40,7 +32,6 @@ from .helpers import (
     loader,
     network,
     new_callback,
-    parameters,
     rows,
     trainer,
     validated,
@@ -110,21 +101,6 @@ def test_a_long_pass_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(host, "PROGRESS_DELAY", 0)
     validated(Classifier(), options={"enable_progress_bar": True})
     assert "Label shift: target" in capsys.readouterr().err
-
-
-class Data(L.LightningDataModule):
-    def __init__(self):
-        super().__init__()
-        self.batch_size = 64
-
-    def train_dataloader(self):
-        return loader(*TRAIN, batch_size=self.batch_size)
-
-    def val_dataloader(self):
-        return loader(*VAL)
-
-    def test_dataloader(self):
-        return loader(*TARGET)
 
 
 class DataToPredict(Data):
@@ -246,80 +222,6 @@ def test_a_class_without_validation_rows_keeps_weight_one():
     assert_close(callback.weights[2], 1)
 
 
-class Noisy(Dataset):
-    def __init__(self, x, y):
-        self.x, self.y, self.rng = x, y, np.random.default_rng(0)
-
-    def __len__(self):
-        return len(self.y)
-
-    def __getitem__(self, index):
-        noise = random.random() + np.random.rand() + self.rng.random() + torch.rand(()) - 2
-        return self.x[index] + 0.1 * noise, self.y[index]
-
-
-class Stochastic(Classifier):
-    def __init__(self):
-        super().__init__()
-        self.frozen = nn.BatchNorm1d(4).eval()
-        self.model = nn.Sequential(self.frozen, nn.BatchNorm1d(4), nn.Dropout(0.2), self.model)
-
-
-@pytest.mark.parametrize(
-    ("options", "sanity"), [({}, 2), ({"num_workers": 1, "persistent_workers": True}, 0)]
-)
-def test_without_reweighting_training_is_bit_identical(options, sanity):
-    def run(*callbacks):
-        L.seed_everything(0, verbose=False)
-        own = {} if options else {"generator": torch.Generator().manual_seed(1)}
-        train = DataLoader(Noisy(*TRAIN), 32, shuffle=True, **own, **options)
-        model = Stochastic()
-        val = DataLoader(Noisy(*VAL), 100, **options)
-        done = fit(model, *callbacks, train=train, val=val, num_sanity_val_steps=sanity)
-        assert not model.frozen.training
-        return [*model.state_dict().values(), done.callback_metrics["val_loss"], torch.rand(1)]
-
-    target = DataLoader(Noisy(*TARGET), 64, shuffle=True)
-    for plain, ours in zip(run(), run(new_callback(target=target, reweight=False)), strict=True):
-        assert torch.equal(plain, ours)
-
-
-class Breaking(Classifier):
-    broken = None
-
-    def forward(self, x):
-        if self.broken == self.trainer.state.stage and self.global_step:
-            raise KeyError("broken")
-        return self.model(x)
-
-    def on_train_batch_start(self, batch, batch_idx):
-        return -1 if self.broken == "ends the epoch" and batch_idx else None
-
-    def on_train_epoch_end(self):
-        pickle.dumps(self)
-        assert F.cross_entropy.__module__ == "torch.nn.functional"
-
-
-@pytest.mark.parametrize("broken", [None, "train", "validate", "predict", "ends the epoch"])
-def test_nothing_stays_patched(broken):
-    model, callback = Breaking(), new_callback(correct=True)
-    model.broken = broken
-    run, functions, raised = trainer(callback), dict(vars(F)), False
-    try:
-        run.fit(model, Data())
-        run.predict(model, loader(TARGET[0]))
-    except KeyError:
-        raised = True
-    assert raised == (broken in ("train", "validate", "predict"))
-    assert vars(F) == functions
-    for owner in (run.strategy, run.precision_plugin, *model.modules()):
-        assert not [name for name in vars(owner) if callable(getattr(type(owner), name, None))]
-    assert model.state_dict().keys() == Classifier().state_dict().keys()
-    for clone in (copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))):
-        assert torch.equal(parameters(clone(model)), parameters(model))
-        assert torch.equal(clone(callback).weights, callback.weights)
-
-
 def test_metrics_reach_loggers_and_monitors(tmp_path):
     callback, logger = new_callback(), CSVLogger(tmp_path)
     stopping = EarlyStopping("label_shift/total_variation", patience=1)
@@ -368,68 +270,6 @@ def test_the_tuner():
     run.callbacks.append(recorder)
     run.fit(model, data)
     assert_close(recorder.weights[0] / 3, expected_prior(), 0.02)
-
-
-@pytest.mark.parametrize("settings", [{}, {"every": 2}, {"every": None}, {"method": "auto"}])
-def test_resuming_equals_an_unbroken_run(settings, tmp_path):
-    whole, unbroken = Classifier(), new_callback(**settings)
-    saving = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
-    fit(whole, unbroken, saving, enable_checkpointing=True, max_epochs=4)
-    model, callback = Classifier(), new_callback(**settings)
-    path = tmp_path / "epoch=0.ckpt"
-    assert "LabelShiftCallback" in torch.load(path, weights_only=True)["callbacks"]
-    trainer(callback, max_epochs=4).fit(model, Data(), ckpt_path=path)
-    assert_close(callback.history, unbroken.history, 1e-9)
-    assert torch.equal(parameters(model), parameters(whole))
-
-
-@pytest.mark.parametrize("moment", ["mid-epoch", "last batch", "exception in validation"])
-def test_resuming_at_awkward_moments(moment, tmp_path):
-    class Failing(Classifier):
-        def validation_step(self, batch, batch_idx):
-            if batch_idx == 2:
-                raise KeyError("interrupted")
-            super().validation_step(batch, batch_idx)
-
-    # Equal batches, since Lightning restarts a loader from its beginning.
-    data = {"train": Counted([TRAIN] * 3), "max_epochs": 3, "enable_checkpointing": True}
-    whole, unbroken = Classifier(), new_callback()
-    fit(
-        whole,
-        unbroken,
-        ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1),
-        **data,
-    )
-    path = tmp_path / {"mid-epoch": "step=4.ckpt", "last batch": "step=3.ckpt"}.get(
-        moment, "e.ckpt"
-    )
-    if not path.exists():
-        with pytest.raises(KeyError):
-            fit(Failing(), new_callback(), OnExceptionCheckpoint(tmp_path, "e"), **data)
-    model, callback = Classifier(), new_callback()
-    trainer(callback, max_epochs=3).fit(model, data["train"], loader(*VAL), ckpt_path=path)
-    assert_close(callback.history, unbroken.history)
-    assert_close(parameters(model), parameters(whole))
-
-
-def test_resuming_for_another_target_estimates_again(tmp_path):
-    fit(Classifier(), new_callback(), max_epochs=1).save_checkpoint(tmp_path / "a.ckpt")
-    callback = new_callback(target=loader(rows(400, SHIFTED[::-1], 9)[0]))
-    recorder = Recorder(callback)
-    trainer(callback, recorder).fit(Classifier(), Data(), ckpt_path=tmp_path / "a.ckpt")
-    assert_close(recorder.weights[0] / 3, SHIFTED[::-1], 0.08)
-
-
-def test_checkpoints_are_versioned_and_need_only_torch(tmp_path):
-    callback, path = new_callback(), tmp_path / "a.ckpt"
-    fit(Classifier(), callback, max_epochs=1).save_checkpoint(path)
-    Classifier.load_from_checkpoint(path, weights_only=True)
-    code = (
-        "import sys, torch; torch.load(sys.argv[1]); assert 'labelshift_torch' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", code, path], check=True)
-    with pytest.raises(ValueError, match="version"):
-        new_callback().load_state_dict({**callback.state_dict(), "version": 99})
 
 
 def test_uint8_labels_at_the_top_of_their_range():

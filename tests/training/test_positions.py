@@ -4,9 +4,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import labelshift_torch as ls
+
 from .helpers import (
     SHIFTED,
     TARGET,
+    UNIFORM,
     VAL,
     Classifier,
     assert_close,
@@ -88,3 +91,22 @@ def test_pixels_that_move_together_count_as_one_row():
     assert callback.weights[0] > 1.5
     low, high = callback.estimate.interval()
     assert (high - low).min() > 0.15  # as of 45 rows, and not of 4,500
+
+
+@pytest.mark.filterwarnings("ignore:labelshift_torch. the target is not")
+@pytest.mark.parametrize("window", [3, 5])
+def test_regions_smaller_than_the_receptive_field(window):
+    def images(prior, seed):
+        x, y = rows(100 * 36, prior, seed, spread=3)
+        x, y = x[:, :3].view(100, 6, 6, 3).movedim(-1, 1), y.view(100, 6, 6)
+        return [part.repeat_interleave(2, -1).repeat_interleave(2, -2) for part in (x, y)]
+
+    model, val = torch.nn.AvgPool2d(window, 1, window // 2), images(UNIFORM, 1)
+    x, y = images((0.5, 0.3, 0.2), 2)
+    val_rows, target_rows = (model(part).movedim(1, -1).flatten(0, 2) for part in (val[0], x))
+    by_pixel = by_numpy(val_rows, val[1].flatten(), target_rows)
+    assert by_pixel[0] > 0.56
+    assert_close(ls.Reweighter().update(model, [val], x).target_prior, [0.5, 0.3, 0.2], 0.025)
+    adapted = ls.adapt(model, [val], x)
+    before, after = ((scores.argmax(1) == y).float().mean() for scores in (model(x), adapted(x)))
+    assert after > before - 0.007  # it loses over 0.014 if it corrects for the whole shift

@@ -118,3 +118,31 @@ def test_a_random_layer_over_many_classes_finds_only_the_real_shift(seed):
     quiet, moved = safe_weights(same), safe_weights(shifted)
     assert_close(quiet, torch.ones(100), 0.5)
     assert_close(moved[7], 50.5, 5)
+
+
+def test_the_default_does_not_erase_a_class_by_an_overconfident_models_noise():
+    def logits(count, share, seed):
+        """Many rows could be either class, and are called at random, though less surely."""
+        generator = torch.Generator().manual_seed(seed)
+        y = (torch.arange(count) < share * count).long()
+        is_clear, guess = torch.rand(2, count, generator=generator) < torch.tensor([[0.6], [0.6]])
+        sure = (2 * y - 1) * 9 + 0.3 * torch.randn(count, generator=generator)
+        return sure.where(is_clear, 8 * guess - 4), y
+
+    shares = {None: [], "bbse": []}
+    for seed in range(20):
+        for method, found in shares.items():
+            engine = ls.Reweighter(method)
+            engine.update_source(*logits(100, 0.5, 2 * seed))
+            engine.update_target(logits(300, 0.15, 2 * seed + 1)[0])
+            found.append(float(engine.compute().target_prior[1]))
+    assert min(shares["bbse"]) < 0.02 and min(shares[None]) > 0.05
+
+
+def test_the_default_holds_no_matrix_of_thousands_of_classes():
+    engine, labels = ls.Reweighter(check="off"), torch.arange(200) % 2
+    logits = 9.0 * torch.nn.functional.one_hot(labels, 13_000)
+    engine.update_source(logits, labels)
+    engine.update_target(logits[labels == 0])
+    with pytest.warns(UserWarning, match="no validation rows"):
+        assert engine.compute().target_prior[0] > 0.95

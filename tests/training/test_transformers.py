@@ -129,8 +129,8 @@ def test_two_processes_equal_one(tmp_path):
 
 def test_changed_images_are_aligned_for_predict(tmp_path):
     def images(rows, gain=1.0, offset=0.0):
-        # The class lies in a pattern. In the channels' means, an offset would look like a new mix.
-        pixels = gain * rows[0].view(-1, 1, 2, 2).expand(-1, 4, -1, -1) + offset
+        # The class lies in the channels' means, where an offset looks like a new mix.
+        pixels = gain * rows[0][:, :, None, None].expand(-1, -1, 2, 2) + offset
         return [{"pixel_values": x, "labels": y} for x, y in zip(pixels, rows[1], strict=True)]
 
     trainer, clean = new_trainer("image", tmp_path), rows(600, SHIFTED, 3, spread=4)
@@ -142,4 +142,5 @@ def test_changed_images_are_aligned_for_predict(tmp_path):
         predicted.append(trainer.predict(target).predictions.argmax(1))
         trainer.remove_callback(callback)
     assert callback.estimate.verdict == "input_shift"
+    assert_close(callback.estimate.target_prior, SHIFTED, 0.05)
     assert (predicted[0] == predicted[1]).mean() > 0.9

@@ -18,7 +18,7 @@ def new_model(task):
     torch.manual_seed(0)
     if task == "image":
         config = transformers.ViTConfig(
-            image_size=2, patch_size=2, num_channels=4, num_labels=3, **SIZES, **QUIET
+            image_size=2, patch_size=1, num_channels=4, num_labels=3, **SIZES, **QUIET
         )
         return transformers.ViTForImageClassification(config)
     config = transformers.BertConfig(vocab_size=12, num_labels=3, **SIZES, **QUIET)

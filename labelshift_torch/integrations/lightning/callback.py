@@ -5,7 +5,6 @@ Three methods are wrapped for the length of a run, since no hook can serve: the 
 """
 
 import inspect
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -15,21 +14,16 @@ from lightning.pytorch.utilities import CombinedLoader
 from ...core.storage import State
 from ...discovery.host import Hints
 from ...engine.adapter import Adapter
-from ...engine.loaders import separate_loaders
 from ...engine.passes import Passes
-from ...engine.ranks import Ranks
 from ...engine.reweighter import Reweighter
-from ...tracing.isolation import eager, own_randomness
+from ...tracing.isolation import eager
 from ...tracing.wrapping import EditedLogits, wrapped
 from .base import Callback, loss_finder, refuse_unsupported, skip_idle_hooks
 from .figures import Figures
-from .host import LightningHost, declared_loader
-from .internals import prepared_validation_loaders, validation_is_due, validation_loop
+from .host import LightningHost
+from .internals import validation_is_due, validation_loop
+from .run import ValidationData, default_target, finite, progress
 from .spawning import WorkerState
-
-
-def _finite(batches: float) -> int | None:
-    return None if batches == float("inf") else int(batches)
 
 
 class LabelShiftCallback(Adapter, Callback):
@@ -40,7 +34,9 @@ class LabelShiftCallback(Adapter, Callback):
             tensor of rows, or `(X, y)`. Its labels are never read. By default training is for the
             predict loader of the datamodule or module, else its test loader, and `correct` is for
             the mix of whichever loader the rows come from.
-        method: An estimator's name, or an estimator object.
+        method: An estimator's name, or an estimator object. By default it is "bbse". "auto"
+            then answers in its place past 2,000 classes, and where it contradicts "bbse" on an
+            overconfident model, whose noise could erase a class.
         reweight: True weights each row's training loss by β; "logits" trains with the
             logit-adjusted loss; False leaves training as it is.
         correct: Correct the module's logits in `test` and `predict`.
@@ -82,7 +78,7 @@ class LabelShiftCallback(Adapter, Callback):
     def __init__(
         self,
         target: Any = None,
-        method: Any = "bbse",
+        method: Any = None,
         reweight: bool | str = True,
         correct: bool = False,
         *,
@@ -116,7 +112,7 @@ class LabelShiftCallback(Adapter, Callback):
         self.reweight, self._source_index = reweight, source_loader
         self._worker_state = WorkerState()
         self._state_key = f"LabelShiftCallback-{id(self)}"  # unique, until `setup` knows its place
-        self._last_source: tuple[Any, Any] | None = None  # a Trainer, weakly, and its `_source`
+        self._validation = ValidationData()
 
     def _forget_run(self) -> None:
         super()._forget_run()
@@ -132,7 +128,7 @@ class LabelShiftCallback(Adapter, Callback):
         idle = object.__new__(type(self))
         vars(idle).update(vars(self))
         idle._forget_run()
-        return {**vars(idle), "_last_source": None, "_wired": None}
+        return {**vars(idle), "_validation": ValidationData(), "_wired": None}
 
     @property
     def state_key(self) -> str:
@@ -157,62 +153,19 @@ class LabelShiftCallback(Adapter, Callback):
         self._was_restored = True
 
     def _source(self) -> tuple[Any, int | None] | None:
-        trainer, index, host = self._trainer, self._source_index, self._host
-        if trainer.state.fn in ("fit", "validate"):
-            loaders, host.combined = prepared_validation_loaders(trainer)
-            limits = list(map(_finite, trainer.num_val_batches))
-            if loaders:
-                self._last_source = weakref.ref(trainer), (loaders, limits, host.combined)
-        elif self._last_source is not None and self._last_source[0]() is trainer:
-            loaders, limits, host.combined = self._last_source[1]
-        else:
-            with own_randomness(0, host.device):
-                found = declared_loader(trainer, "val_dataloader", ("validate", "fit"))
-            loaders = (
-                [] if found is None or trainer.limit_val_batches == 0 else separate_loaders(found)
+        index, found = self._source_index, self._validation.of(self._trainer, self._host.device)
+        if found.loaders and not 0 <= index < len(found.loaders):
+            raise ValueError(
+                f"source_loader is {index}, but there are {len(found.loaders)} loaders."
             )
-            limit = trainer.limit_val_batches
-            limits = [
-                limit
-                if isinstance(limit, int)
-                else None
-                if limit == 1
-                else max(1, int(limit * len(part)))
-                for part in loaders
-            ]
-            self._last_source = weakref.ref(trainer), (loaders, limits, None)
-        if loaders and not 0 <= index < len(loaders):
-            raise ValueError(f"source_loader is {index}, but there are {len(loaders)} loaders.")
-        host.loader_count = len(loaders)
-        return (loaders[index], limits[index]) if loaders else None
+        self._host.loader_count, self._host.combined = len(found.loaders), found.combined
+        return (found.loaders[index], found.limits[index]) if found.loaders else None
 
     def _default_target(self) -> tuple[Any, int | float | None]:
-        failure = None
-        for stage in ("predict", "test"):
-            limit = getattr(self._trainer, f"limit_{stage}_batches")
-            try:
-                with own_randomness(self._engine.seed, self._host.device):
-                    loader = declared_loader(self._trainer, f"{stage}_dataloader", (stage,))
-            except Exception as error:  # as a base class does that has no data to predict
-                failure = failure or error
-            else:
-                if loader is not None and limit:
-                    return loader, None if isinstance(limit, float) and limit == 1 else limit
-        raise ValueError(
-            "LabelShiftCallback has no target rows. Pass target=your_unlabelled_loader, or define "
-            "predict_dataloader or test_dataloader on the module or datamodule."
-        ) from failure
+        return default_target(self._trainer, self._engine.seed, self._host.device)
 
     def _progress(self) -> tuple[float, float]:
-        trainer = self._trainer
-        if trainer.state.fn != "fit":
-            return 0, 0
-        if (batches := _finite(trainer.num_training_batches)) is None:  # a stream
-            epochs = trainer.max_epochs if trainer.max_epochs > 0 else float("inf")
-            by_steps = trainer.global_step / trainer.max_steps
-            return max(by_steps, (trainer.current_epoch + trainer.is_last_batch) / epochs), epochs
-        steps = trainer.estimated_stepping_batches
-        return trainer.global_step / steps, steps / -(-batches // trainer.accumulate_grad_batches)
+        return progress(self._trainer)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         refuse_unsupported(self, trainer)
@@ -225,7 +178,7 @@ class LabelShiftCallback(Adapter, Callback):
         ]
         place = self._siblings.index(self)
         self._state_key = f"LabelShiftCallback-{place + 1}" if place else "LabelShiftCallback"
-        engine.ranks = Ranks(trainer.world_size > 1)
+        engine.share_between_ranks(trainer.world_size > 1)
         self._host = LightningHost(trainer, self._source_index)
         self._passes = Passes(engine, self._host, self._hints)
         if stage == "validate":
@@ -248,7 +201,7 @@ class LabelShiftCallback(Adapter, Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         resumed = self._was_restored and trainer.global_step > 0
         owed = resumed and self._notes.validation_owed
-        batches = _finite(trainer.num_training_batches)
+        batches = finite(trainer.num_training_batches)
         self._start_training(resumed, trainer.train_dataloader, batches, loss_finder(pl_module))
         training: Any = self._training
         if owed:  # Lightning skips that run on resuming, or runs only part of it
@@ -269,7 +222,7 @@ class LabelShiftCallback(Adapter, Callback):
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._training is not None:
             self._training.start_epoch(
-                trainer.train_dataloader, _finite(trainer.num_training_batches)
+                trainer.train_dataloader, finite(trainer.num_training_batches)
             )
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -357,7 +310,7 @@ class LabelShiftCallback(Adapter, Callback):
     def _prepare_edits(self, given: Any, limits: list[float], track: bool) -> None:
         loaders = CombinedLoader(given).flattened
         self._edits = self._corrections(
-            list(zip(loaders, map(_finite, limits), strict=False)), track
+            list(zip(loaders, map(finite, limits), strict=False)), track
         )
 
     def on_predict_batch_start(

@@ -1,6 +1,5 @@
-"""Running a LightningModule on batches as its Trainer would, and finding its declared loaders."""
+"""Running a LightningModule on batches as its Trainer would."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -10,7 +9,6 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from tqdm.auto import tqdm
 
 from ...discovery.host import Host
-from ...engine.loaders import is_indexed, separate_loaders
 from ...tracing.isolation import modes_kept, side_effects_undone
 from ...tracing.wrapping import wrapped
 from .internals import before_batch_transfer, nested_like
@@ -89,36 +87,3 @@ class LightningHost(Host):
         return tqdm(
             batches, f"Label shift: {name}", leave=False, unit="batch", delay=PROGRESS_DELAY
         )
-
-
-def declared_loader(trainer: Any, hook: str, stages: tuple[str, ...]) -> Any:
-    """What the datamodule or else the module returns from `hook`, or None if neither has it.
-
-    Its data may be built only in `setup`, which is then run for each of `stages` on a copy.
-    """
-    owner = next(
-        (o for o in (trainer.datamodule, trainer.lightning_module) if overrides(o, hook)), None
-    )
-    if owner is None:
-        return None
-    failures = []
-    for stage in (None, *stages):
-        try:
-            stand_in = owner if stage is None else _shallow_copy(owner)
-            if stage is not None:
-                stand_in.setup(stage)
-            found = getattr(stand_in, hook)()
-            for loader in filter(is_indexed, separate_loaders(found)):
-                len(loader.dataset)  # raises if that is still None
-            return found
-        except Exception as error:
-            failures.append(error)
-    raise failures[1]
-
-
-def _shallow_copy(owner: Any) -> Any:
-    """So that `setup` cannot replace the layers or splits that are being trained on."""
-    clone = object.__new__(type(owner))
-    for name, value in vars(owner).items():
-        vars(clone)[name] = copy.copy(value) if type(value) in (dict, list, set) else value
-    return clone
