@@ -3,8 +3,8 @@
 Two files of 10 classes are saved in each format. `read` loads both whole with pyarrow, NumPy or
 openpyxl. `estimate` is the command's work up to the weights, and `command` all of
 `labelshift estimate --method bbse --json`, whose tests, intervals and expected performance take the
-same time for any number of rows past 50,000. Times are processor seconds on one thread, the best
-of `--repeats`, with imports left out.
+same time for any number of rows past 50,000. Times are by the clock, with each library's own
+number of threads, and are the best of `--repeats`. Imports are left out.
 `memory` is the growth of the peak over the command's first run.
 """
 
@@ -21,7 +21,6 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pyarrow as pa
-import torch
 from pyarrow import csv, json, parquet
 from timing import synthetic_outputs
 
@@ -76,9 +75,9 @@ def save(path: Path, form: str, logits: np.ndarray, labels: np.ndarray | None) -
 def best_seconds(call, repeats: int) -> float:
     seconds = []
     for _ in range(repeats):
-        start = time.process_time()
+        start = time.perf_counter()
         call()
-        seconds.append(time.process_time() - start)
+        seconds.append(time.perf_counter() - start)
     return min(seconds)
 
 
@@ -89,8 +88,6 @@ def peak_megabytes() -> float:
 
 
 def measure(form: str, paths: list[Path], repeats: int) -> str:
-    torch.set_num_threads(1)
-    pa.set_cpu_count(1)
     label = str(paths[0].with_suffix(".labels.npy")) if form == "npy" else "label"
     files = ["--validation", str(paths[0]), "--target", str(paths[1]), "--label", label]
 

@@ -1,7 +1,7 @@
 """A validation file and a target file of one model, read with the same classes."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -17,6 +17,7 @@ from .columns.vocabulary import LABEL_NAMES, TRUTH_NAMES
 from .formats import STANDARD_INPUT, open_table
 from .formats.numpy_files import ArrayTable, StoredArray
 from .outputs import SavedOutputs
+from .read_ahead import in_turns
 from .spelling import listed
 from .table import Table
 
@@ -51,17 +52,19 @@ class FilePair:
         """One pass over both files. Ask for estimates within `located_errors`."""
         statistics = ShiftStatistics(len(self.classes), method, self.inputs, True, seed)
         statistics.names.update(source="validation", target="target")
-        for chunk in self.validation.chunks():
-            statistics.update_source(chunk.scores, chunk.labels)
         keys: set[str | None] = set()
-        for chunk in self.target.chunks():
-            statistics.update_target(chunk.scores, labels=chunk.labels)
-            keys.update(() if chunk.groups is None else chunk.groups)
-            if len(keys) > MOST_GROUPS:
-                raise self.target.table.fault(
-                    f"{self.target.by!r} holds over {MOST_GROUPS:,} groups. Name a coarser column "
-                    "with --by, such as the month in place of the time"
-                )
+        with closing(in_turns(self.validation.chunks(), self.target.chunks())) as turns:
+            for is_target, chunk in turns:
+                if is_target:
+                    statistics.update_target(chunk.scores, labels=chunk.labels)
+                else:
+                    statistics.update_source(chunk.scores, chunk.labels)
+                keys.update(() if chunk.groups is None else chunk.groups)
+                if len(keys) > MOST_GROUPS:
+                    raise self.target.table.fault(
+                        f"{self.target.by!r} holds over {MOST_GROUPS:,} groups. Name a coarser "
+                        "column with --by, such as the month in place of the time"
+                    )
         if keys == {None}:
             raise self.target.table.fault(f"{self.target.by!r}, named by --by, is empty")
         return statistics
