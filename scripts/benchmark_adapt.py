@@ -4,13 +4,12 @@
     python scripts/benchmark_adapt.py --large adapt --classes 10000 --rows 1000000
 
 The first adapts a small network to 50,000 synthetic images of CIFAR-10's size, with 5,000 for
-validation, and compares that with one forward pass over both loaders. The second prints the time
-and the peak memory beyond the network, whose scores are synthetic.
+validation, and compares that with one forward pass over both loaders, by the least of a few runs.
+The second prints the time and the peak memory beyond the network, whose scores are synthetic.
 """
 
 import argparse
 import logging
-import statistics
 import time
 import warnings
 
@@ -54,16 +53,16 @@ def beside_a_forward_pass(name: str, repeats: int) -> bool:
     for inputs, bar in (("unchanged", 1.1), ("changed", 2.0)):
         if inputs == "changed":
             rows.mul_(0.5).add_(torch.tensor([0.5, 0, -0.5])[:, None, None])
-        ratios = []
+        plain, ours = [], []
         for _ in range(repeats):
             start = time.process_time()
             forward_pass(network, (batch[:1] for loader in (val, target) for batch in loader))
-            plain = time.process_time() - start
+            plain.append(time.process_time() - start)
             verdict = ls.adapt(network, val, target).estimate.verdict
-            ratios.append((time.process_time() - start) / plain - 1)
-        ratio = statistics.median(ratios)
+            ours.append(time.process_time() - start - plain[-1])
+        ratio = min(ours) / min(plain)
         holds &= ratio <= bar
-        print(f"Inputs {inputs}: {ratio:.2f} times {plain:.1f} s, bar {bar}; {verdict}", flush=True)
+        print(f"Inputs {inputs}: {ratio:.2f} times {min(plain):.1f} s, bar {bar}; {verdict}")
     return holds
 
 

@@ -260,12 +260,12 @@ def cases(device: torch.device) -> dict[str, tuple[Run, int, float | None]]:
                 Batches(1024 * scale, 64, *IMAGE),
                 Batches(100, 100, *IMAGE),
             ),
-            3,
+            2,
             0.02,
         ),
         "Lightning, ResNet-18 validation": (
             partial(lightning_validation, *resnet, Batches(5000 * scale, 128, *IMAGE)),
-            3,
+            2,
             0.02,
         ),
         "Transformers, ResNet-18 epoch": (
@@ -276,12 +276,12 @@ def cases(device: torch.device) -> dict[str, tuple[Run, int, float | None]]:
                 records(1024 * scale, *IMAGE),
                 records(100, *IMAGE),
             ),
-            3,
+            2,
             0.02,
         ),
         "Transformers, ResNet-18 validation": (
             partial(transformers_validation, *their_resnet, records(5000 * scale, *IMAGE)),
-            3,
+            2,
             0.02,
         ),
     }

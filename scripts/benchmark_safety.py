@@ -111,7 +111,7 @@ class Trial:
         weights = prior[labels] / np.bincount(labels)[labels]
         return 100 * np.average(logits.argmax(1).numpy() == labels, weights=weights)
 
-    def accuracies(self, start: str, shift: str, method: str) -> list[float]:
+    def accuracies(self, start: str, shift: str, method: str | None) -> list[float]:
         """With no callback, raw, safe and true weights."""
         prior, target = self.shifted(shift)
         callbacks = [
@@ -122,7 +122,7 @@ class Trial:
         ]
         return [self.accuracy(self.fit(start, c)(self.x[self.test]), prior) for c in callbacks]
 
-    def choices(self, shift: str, method: str) -> list[float]:
+    def choices(self, shift: str, method: str | None) -> list[float]:
         """Unchanged, corrected; reweighted, and corrected too; logit-adjusted."""
         (prior, target), found = self.shifted(shift), []
         for reweight in (False, True, "logits"):
@@ -132,7 +132,7 @@ class Trial:
         return found[:-1]
 
 
-def compare_choices(chosen: list[Outputs], seeds: int, method: str) -> None:
+def compare_choices(chosen: list[Outputs], seeds: int, method: str | None) -> None:
     print("Accuracy under both shifts, with 50 validation rows a class")
     print(f"{'':20}  unchanged  corrected reweighted       both   adjusted")
     for outputs in chosen:
@@ -146,7 +146,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="of .npz files with logits and labels")
     parser.add_argument("--classes", type=int, nargs="+", default=[10, 100], help="files to take")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--method", default="bbse")
+    parser.add_argument("--method", help="by default the callback's own")
     parser.add_argument("--choices", action="store_true", help="compare the ways to use β instead")
     options = parser.parse_args()
     logging.disable(logging.INFO)

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from .passes import Passes
 
 SOURCE_ROWS, TARGET_ROWS = 2000, 1000  # that the maps are fitted on
-FINAL_ROWS = 20_000  # of the aligned target; sampling noise is then far below the maps' own error
+# Of the aligned target, whose sampling noise is then far below the maps' own error.
+FINAL_ROWS, MANY_CLASSES = 10_000, 50  # twice the rows past so many classes
 LEAST_TRUST = 0.5  # as for the verdict "input_shift"
 MOST_GROUPS = 32  # of classes, each with its own moments
 
@@ -46,7 +47,8 @@ class Aligner:
 
         `estimated` estimates from the target rows that were read since it was last called.
         """
-        if (final := self._target.again(FINAL_ROWS)) is None:
+        rows = FINAL_ROWS * (2 if len(unaligned.source_prior) > MANY_CLASSES else 1)
+        if (final := self._target.again(rows)) is None:
             return None
         mix, self._layers = mix_of(unaligned), submodules(self._reader.host.module)
         self._groups = _groups(mix, unaligned.findings.counts.cpu())

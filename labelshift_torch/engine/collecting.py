@@ -10,8 +10,9 @@ from ..core.inputs import Array, as_tensor
 from ..core.rows import Rows
 from ..estimators.base import Estimator
 from ..results.estimate import Estimate
+from ..results.findings import label_shift_test_of
 from ..results.statistics import ShiftStatistics
-from .context import MOST_EXAMPLES, RULING, InContext, Response, example_sums, response_of, tempered
+from .context import CLEAR, MOST_EXAMPLES, InContext, Response, example_sums, response_of, tempered
 from .default_method import default_method
 from .ranks import Ranks
 
@@ -88,9 +89,12 @@ class Collection:
         examples = self._merged_examples
         return None if examples is None else response_of(examples, statistics.evidence())
 
-    def is_ruled_by_context(self, statistics: ShiftStatistics) -> bool:
-        """Whether a new mix alone changes the outputs so much that they seem of other inputs."""
-        return (response := self._response(statistics)) is not None and response.ratio > RULING
+    def misfit_is_context(self, statistics: ShiftStatistics) -> bool:
+        """Whether the neighbours of tokens or pixels account for all that the check may find."""
+        response = self._response(statistics)
+        return response is not None and response.explains(
+            label_shift_test_of(statistics.evidence())
+        )
 
     def estimate(
         self,
@@ -102,5 +106,6 @@ class Collection:
         """As `statistics.estimate`, but it allows for the neighbours of tokens and pixels."""
         if (response := self._response(statistics)) is None:
             return statistics.estimate(method, check=check, **settings)
-        method = InContext(method or statistics.estimator, response)
+        if response.exceeds_one(CLEAR):
+            method = InContext(method or statistics.estimator, response)
         return tempered(statistics.estimate(method, check=check, **settings), response)

@@ -14,16 +14,20 @@ from torch import Tensor
 
 from ..core.inputs import logs_of
 from ..core.rows import DENSE_CLASSES
+from ..diagnostics.shift_tests import ShiftTest
 from ..estimators.base import Estimator, Evidence, Fit
 from ..estimators.shrinkage import posterior_mix
 from ..results.estimate import Estimate
 from ..results.statistics import fitted
 
 MOST_EXAMPLES, FEWEST_EXAMPLES = 4096, 8
-CLEAR = 2.5  # standard errors; a network that scores each position alone must be left as it is
-# These two were chosen on small networks over regions of 1 to 8 pixels a side.
-RULING = 1.5  # a ratio past which alignment takes the neighbours for changed inputs, and does harm
+# Standard errors of the excess. A network that scores each position alone keeps its estimate, but
+# correcting too little costs far less than correcting too much.
+CLEAR, LIKELY = 2.5, 1.0
+# These were chosen on small networks over regions of 1 to 8 pixels a side.
+RULING = 1.5  # a ratio past which neither alignment nor weights were of use
 CURVATURE = 0.25  # of the excess: how far it may be off at a mix far from validation's examples
+MISFIT = 1.3  # the check's distance that a new mix can cause, for each unit of excess
 
 
 def example_sums(scores: Tensor, labels: Tensor, counted: Tensor, inputs: str) -> Tensor | None:
@@ -44,11 +48,23 @@ class Response(NamedTuple):
     """How far the mean scores move with the mix, over what the confusion matrix says."""
 
     ratio: float
-    variance: float
+    error: float  # standard
+
+    def exceeds_one(self, errors: float) -> bool:
+        return self.ratio > 1.001 + errors * self.error
+
+    @property
+    def is_ruling(self) -> bool:
+        return self.ratio > RULING and self.exceeds_one(CLEAR)
+
+    def explains(self, test: ShiftTest) -> bool:
+        """Whether the check's misfit may be the neighbours' doing, and no change of the inputs."""
+        excess = min(self.ratio + 2 * self.error, RULING) - 1
+        return self.is_ruling or test.distance < MISFIT * excess
 
 
 def response_of(examples: Tensor, evidence: Evidence) -> Response | None:
-    """From the validation rows' `example_sums`; None unless it is clearly above 1."""
+    """From the validation rows' `example_sums`; None where they cannot tell."""
     counts, sums = examples[examples[:, 0].sum(1) > 0].cpu().double().unbind(1)
     if len(counts) < FEWEST_EXAMPLES or evidence.soft is None:
         return None
@@ -62,12 +78,7 @@ def response_of(examples: Tensor, evidence: Evidence) -> Response | None:
     excess = left.sum() / explained.sum()
     variance = (left - excess * explained).square().sum() / explained.sum() ** 2
     variance = variance * len(counts) / (len(counts) - 3)
-    is_clear = excess > CLEAR * variance.sqrt() + 1e-3
-    return (
-        Response(1 + float(excess), float(variance + (CURVATURE * excess) ** 2))
-        if is_clear
-        else None
-    )
+    return Response(1 + float(excess), float(variance.sqrt()))
 
 
 class InContext:
@@ -78,7 +89,8 @@ class InContext:
         self.name, self.needs, self.max_classes = method.name, method.needs, method.max_classes
 
     def fit(self, evidence: Evidence) -> Fit:
-        fit, (ratio, variance) = fitted(self.method, evidence), self.response
+        fit, (ratio, error) = fitted(self.method, evidence), self.response
+        variance = error**2 + (CURVATURE * (ratio - 1)) ** 2
         noise = fit.noise() if callable(fit.noise) else fit.noise
         start = evidence.counts[evidence.known] / evidence.counts.sum()
         shift = (noise.centre - start) / ratio
@@ -95,16 +107,18 @@ class InContext:
 
 
 def tempered(estimate: Estimate, response: Response) -> Estimate:
-    """`estimate`, which corrects and trains for little of the shift where the neighbours rule.
+    """`estimate`, which corrects for only a part of the shift; and trains so, if neighbours rule.
 
     Through them, the target's scores lean toward its mix already, and more would cost accuracy.
     """
-    findings, evidence = estimate.findings, estimate.findings.evidence
-    if response.ratio > RULING and findings.alignment is None:  # else labels have settled it
-        whole, share = findings.posterior, 1 / response.ratio**2
+    findings, start = estimate.findings, estimate.findings.evidence.known_prior
+    if response.exceeds_one(LIKELY) and findings.alignment is None:  # which takes that leaning out
+        whole, share = (
+            findings.posterior,
+            response.ratio ** (-2 if response.exceeds_one(CLEAR) else -3),
+        )
+        population = start.lerp(whole.population, share if response.is_ruling else 1.0)
         findings.posterior = replace(
-            whole,
-            rows_mix=evidence.known_prior.lerp(whole.rows_mix, share),
-            population=evidence.known_prior.lerp(whole.population, share),
+            whole, rows_mix=start.lerp(whole.rows_mix, share), population=population
         )
     return estimate

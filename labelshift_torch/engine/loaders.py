@@ -149,7 +149,7 @@ class IndexBatches(Sequence[Any]):
 
 
 def row_indices(groups: Sequence[Any]) -> Sequence[Any]:
-    """Of all index `groups` of a loader."""
+    """Of all index `groups` of a loader, and not of a slice of them."""
     return groups.indices if isinstance(groups, IndexBatches) else [*chain.from_iterable(groups)]
 
 

@@ -263,7 +263,7 @@ class Reweighter:
                 train_prior=self._prior(statistics.classes, None),
                 applied_weights=self.applied_weights,
             )
-            holds = self.check == "hold" and not self._rows.is_ruled_by_context(statistics)
+            holds = self.check == "hold" and not self._rows.misfit_is_context(statistics)
             unaligned, found = by(statistics, check=holds), None
             if not self._is_rejected(unaligned):
                 unaligned = unaligned if self.method else cross_checked(unaligned, statistics, by)

@@ -15,6 +15,7 @@ from ..tracing.internals import loader_over, unwrapped_loader
 from ..tracing.isolation import own_randomness
 from ..tracing.nested import copied, is_label_name, tensors
 from .loaders import (
+    IndexBatches,
     batch_limit,
     batched,
     batches_of,
@@ -85,7 +86,8 @@ class Target:
         for loader, groups in zip(self._loaders, self._groups, strict=True):
             if groups is None and not isinstance(loader, list):
                 return None
-            sizes = map(batch_rows, loader) if groups is None else map(length, groups)
+            sizes: Any = map(batch_rows, loader) if groups is None else map(length, groups)
+            sizes = [len(groups.indices)] if isinstance(groups, IndexBatches) and groups else sizes
             rows += sum(size or 1 for size in sizes) * (
                 self._ranks.count if unpadded_rows(loader) else 1
             )

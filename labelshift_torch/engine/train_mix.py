@@ -22,7 +22,7 @@ class TrainMix:
         self.classes, self._ranks = classes, ranks
         self._so_far = torch.zeros(classes, dtype=torch.float64)  # at the loss, in this epoch
         self._waiting: list[Tensor] = []
-        self._listed: list[int] = []
+        self._listed: list[int] = []  # of short batches, for which a copy in torch takes longer
         self._ignored = -100
         self._expected: LabelCounts | None = None
         self._last_epoch: Tensor | None = None
@@ -31,12 +31,12 @@ class TrainMix:
 
     def add(self, seen: Tensor | list[int], ignored: int | None) -> None:
         """`seen` is class indices, or with `ignored` None a count for each class. No host sync."""
-        if isinstance(seen, list):
+        if isinstance(seen, list) and ignored == -100:
             self._listed += seen
             if len(self._listed) >= _LISTED_LABELS:
                 self._flush()
             return
-        seen = seen.as_subclass(Tensor)
+        seen = torch.as_tensor(seen).as_subclass(Tensor)
         if ignored is None:
             self._count(
                 class_counts(torch.arange(self.classes, device=seen.device), self.classes, seen)

@@ -1,5 +1,7 @@
 """When estimates are made, and what is logged."""
 
+import tracemalloc
+
 import lightning as L
 import pytest
 import torch
@@ -83,6 +85,16 @@ def test_a_cap_samples_a_sorted_target_at_random():
     found = validated(Classifier(), target=loader(x[y.argsort()]), max_target_rows=500).estimate
     assert found.num_target == 500
     assert_close(found.target_prior, SHIFTED, 0.08)
+
+
+def test_ten_million_target_rows_are_never_listed():
+    target = TARGET[0][:1].expand(10**7, -1)
+    validated(Classifier())  # imports
+    tracemalloc.start()
+    callback = validated(Classifier(), target=target, max_target_rows=100, check="off")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert callback.estimate.num_target == 100 and peak < 10**7
 
 
 def test_a_cap_ends_an_endless_stream():
