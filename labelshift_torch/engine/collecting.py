@@ -39,6 +39,10 @@ class Collection:
         self._examples: list[Tensor] = []
         self._num_examples = 0
 
+    def forget_validation(self) -> None:
+        """The validation rows that serve from now on are not those that were last taken."""
+        self._merged_examples = None
+
     def add(self, side: str, logits: Array, labels: Any, mask: Array | None, inputs: str) -> None:
         if self._statistics is None:
             scores = as_tensor(logits, "logits")

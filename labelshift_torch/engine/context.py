@@ -113,10 +113,9 @@ def tempered(estimate: Estimate, response: Response) -> Estimate:
     """
     findings, start = estimate.findings, estimate.findings.evidence.known_prior
     if response.exceeds_one(LIKELY) and findings.alignment is None:  # which takes that leaning out
-        whole, share = (
-            findings.posterior,
-            response.ratio ** (-2 if response.exceeds_one(CLEAR) else -3),
-        )
+        # One more power where `InContext` has not divided the shift already.
+        whole, power = findings.posterior, 2 if response.exceeds_one(CLEAR) else 3
+        share = response.ratio**-power
         population = start.lerp(whole.population, share if response.is_ruling else 1.0)
         findings.posterior = replace(
             whole, rows_mix=start.lerp(whole.rows_mix, share), population=population

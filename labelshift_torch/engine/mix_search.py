@@ -8,6 +8,7 @@ from several starts, the check says which ends fit, and the intervals reach all 
 import math
 from collections.abc import Callable
 from functools import cached_property
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -69,10 +70,13 @@ class Round:
 Matching = Callable[[Tensor], Round | None]  # one pass, with maps that are fitted at a mix
 
 
-def refined(matched: Matching, last: Round) -> Round:
+def refined(
+    matched: Matching, last: Round, read: Callable[[Round], Tensor] = attrgetter("mix")
+) -> Round:
+    """Further rounds, each at the mix that is `read` from the one before."""
     for _ in range(MOST_ROUNDS - 1):
-        mix, last = last.mix, matched(last.mix) or last
-        if settled(mix, last.mix):
+        mix, last = read(last), matched(read(last)) or last
+        if settled(mix, read(last)):
             break
     return last
 
@@ -90,14 +94,13 @@ def searched(
     if echo < LEAST_ECHO:
         return None
     begun = [first, other, *filter(None, map(matched, [*starts[1:], prior]))]
-    ends = [_end(matched, part) for part in begun]
+    ends = [refined(matched, part, attrgetter("plain_mix")) for part in begun]
     # Where no end fits, the check overstates how much better one is than another.
     excess = max(1.0, min(end.test.statistic for end in ends))
     fits = prior.new_tensor([_log_fit(end.test) for end in ends]) / excess
     mixes = torch.stack([end.plain_mix for end in ends])
-    chosen = ends[
-        int((fits + PRIOR_ROWS * (mixes.lerp(prior, 0.03) + 1e-12).log() @ prior).argmax())
-    ]
+    log_priors = PRIOR_ROWS * (mixes.lerp(prior, 0.03) + 1e-12).log() @ prior
+    chosen = ends[int((fits + log_priors).argmax())]
     gaps = (mixes[fits >= fits.max() - AS_GOOD] - chosen.plain_mix).abs().amax(0)
     # The rounds feed the outputs' own noise back, as a geometric series.
     echoed = chosen.variance * ((1 - min(echo, MOST_ECHO)) ** -2 - 1)
@@ -105,6 +108,7 @@ def searched(
 
 
 def _log_fit(test: ShiftTest) -> float:
+    """The statistic only orders the ends whose p-values have underflowed."""
     return math.log(min(test.p_value, GOOD_FIT) + 1e-300) - 1e-3 * test.statistic
 
 
@@ -112,11 +116,3 @@ def _tilted(prior: Tensor) -> list[Tensor]:
     groups = (prior > 0).cumsum(0) % min(TILTS, int(prior.count_nonzero()))
     parts = [prior * (groups == group) for group in range(int(groups.max()) + 1)]
     return [prior.lerp(part / part.sum(), TILT) for part in parts]
-
-
-def _end(matched: Matching, last: Round) -> Round:
-    for _ in range(MOST_ROUNDS - 1):
-        mix, last = last.plain_mix, matched(last.plain_mix) or last
-        if settled(mix, last.plain_mix):
-            break
-    return last

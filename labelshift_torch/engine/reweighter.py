@@ -445,6 +445,7 @@ class Reweighter:
         self.validation_rows = state["validation_rows"] and Rows(
             **_ROWS.read(state["validation_rows"])
         )
+        self._rows.forget_validation()
         self.mix = None
         if (counts := state["label_counts"]) is not None:
             self._mix_of(len(counts["so_far"])).load_state_dict(counts)
