@@ -266,7 +266,8 @@ class Reweighter:
             holds = self.check == "hold" and not self._rows.misfit_is_context(statistics)
             unaligned, found = by(statistics, check=holds), None
             if not self._is_rejected(unaligned):
-                unaligned = unaligned if self.method else cross_checked(unaligned, statistics, by)
+                if self.method is None and self.shrink:
+                    unaligned = cross_checked(unaligned, statistics, by)
             elif holds and aligner is not None:
                 found = aligner.align(
                     unaligned, lambda: by(self._rows.taken(self.ranks, statistics))
