@@ -90,10 +90,7 @@ class Audit:
     def scores(
         self, table: Tensor, mask: Tensor | None = None, probe: Tensor | None = None
     ) -> None:
-        """Check rows as given. `probe`, a column of their softmax, saves reading them again.
-
-        On a CPU it may be in any order.
-        """
+        """Check rows as given. `probe`, a column of their softmax, saves reading them again."""
         # A CPU can afford to look at the total first, and to search only if that is not finite.
         if not (table.is_cpu and (table if probe is None else probe).sum().isfinite()):
             if probe is None or table.is_cpu:

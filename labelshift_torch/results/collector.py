@@ -12,18 +12,12 @@ from ..core.classes import UNLABELLED
 from ..core.counts import class_counts
 from ..core.design_effect import design_effect, example_moments
 from ..core.inputs import Batch, both_columns, normalised_logs
-from ..core.numerics import (
-    NARROW,
-    at_least_float32,
-    piece_rows,
-    plain_torch,
-    working_device,
-)
+from ..core.numerics import at_least_float32, piece_rows, plain_torch, working_device
 from ..core.probability_vectors import ProbabilityVectors
 from ..core.rows import Rows, RowSample
 from ..core.storage import State, moved
 from ..core.sums import Sums
-from ..estimators.base import MATRIX_CLASSES, KeptRows
+from ..estimators.base import KeptRows
 from .formats import SUMS
 from .plan import Plan
 
@@ -124,7 +118,7 @@ class Collector:
             chunks = (
                 _rows_of(block, at, size, scores.device) for at in range(0, len(scores), size)
             )
-            probe = torch.cat([self._fold_chunk(side, *_by_label(*chunk)) for chunk in chunks])
+            probe = torch.cat([self._fold_chunk(side, *chunk) for chunk in chunks])
             audit.scores(scores, counted, probe)
 
     def _checked_labels(
@@ -281,16 +275,6 @@ def _rows_of(batch: Batch, start: int, size: int, device: torch.device) -> Batch
     rows = slice(start, start + size)
     labels, mask = (None if part is None else part[rows].to(device) for part in batch[1:])
     return Batch(batch.scores[rows].to(device), labels, mask)
-
-
-def _by_label(table: Tensor, labels: Tensor | None, mask: Tensor | None) -> Batch:
-    """CPU threads split sums by label, so in this order each sums the rows in its own cache."""
-    threaded = table.is_cpu and torch.get_num_threads() > 1
-    if labels is None or not threaded or not NARROW <= table.shape[1] <= MATRIX_CLASSES:
-        return Batch(table, labels, mask)
-    # NumPy sorts 16-bit keys by radix, in a tenth of torch's time.
-    order = torch.from_numpy(labels.short().numpy().argsort(kind="stable"))
-    return Batch(table.index_select(0, order), labels[order], None if mask is None else mask[order])
 
 
 def _form(batch: Batch) -> tuple[object, ...]:

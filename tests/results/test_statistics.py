@@ -36,20 +36,6 @@ def test_sums_equal_numpys(classes, batch, device):
     assert found.estimate("bbse-hard").method == "bbse-hard"
 
 
-def test_two_threads_give_the_same_sums_and_name_the_same_bad_row():
-    val, labels, target, _ = shifted([1 / 70] * 70, 9000)
-    expected, threads = softmax(val, 1).T @ np.eye(70)[labels] / 9000, torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        found = collected(val, labels, target, 9000).confusion
-        val[8001, 5] = np.nan
-        with pytest.raises(ls.BadRowError, match="row 8001"):
-            collected(val, labels, target, 9000).estimate()
-    finally:
-        torch.set_num_threads(threads)
-    np.testing.assert_allclose(found, expected, atol=1e-14)
-
-
 @pytest.mark.parametrize("method", METHODS)
 def test_shards_merge_to_the_whole_through_a_checkpoint(method):
     val, labels, target = (torch.tensor(x) for x in shifted(rows=701).arrays)
