@@ -20,7 +20,7 @@ Correction = Literal[
     "commonest",
 ]
 Change = Literal["none", "noise", "blur", "contrast", "jpeg", "tint"]
-# The corrections that estimate, with the defaults of the callback and of `estimate`.
+# The corrections that estimate, with the method that each starts from.
 DEFAULT_ESTIMATORS = {
     "reweighted": "bbse",
     "corrected": "auto",
