@@ -160,4 +160,4 @@ def labels_to_halve(scorer: Scorer, found: Explanation) -> int | None:
     rows = scorer.evidence.effective_target_rows
     scatter, mix = float(corrected.label_variance.sum()), corrected.mean
     room = float(found.posterior.variance.sum() / 4 - (mix * (1 - mix)).sum() / rows)
-    return max(1, math.ceil(scatter / (room + scatter / rows))) if room > 0 else None
+    return max(10, math.ceil(scatter / (room + scatter / rows))) if room > 0 else None

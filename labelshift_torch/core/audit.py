@@ -20,8 +20,8 @@ FAULTS = {
     "Multi-label scores need an estimate for each label, from its one column.",
     "multi_label": "are multi-label, but label shift needs one class a row. Estimate each label on "
     "its own, as two classes, from its one column of scores.",
-    "not_logits": 'are probabilities, but inputs="logits". Pass inputs="probabilities", or give '
-    "their logarithms.",
+    "not_logits": 'are probabilities, but inputs="logits". Pass inputs="probabilities" where '
+    "the validation scores are given, and the same kind ever after; or give their logarithms.",
 }
 
 

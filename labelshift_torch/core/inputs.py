@@ -68,7 +68,9 @@ def as_shaped(
             f"{name} must have shape [rows, classes], [rows] for two classes, or "
             f"[rows, ..., classes] for tokens or pixels; got {list(scores.shape)}"
         )
-    scores = scores[:, None] if scores.ndim == 1 else scores
+    given = list(scores.shape)
+    if scores.ndim == 1:
+        scores = scores[:, None] if len(scores) or not classes else scores.view(0, classes.count)
     if (
         classes
         and not classes.features
@@ -77,7 +79,7 @@ def as_shaped(
     ):
         raise ValueError(
             f"{name} must have shape [rows, {classes.count}], with one column for each of the "
-            f"{classes.count} classes; got {scores.shape[-1]}, in shape {list(scores.shape)}. "
+            f"{classes.count} classes; got {scores.shape[-1]}, in shape {given}. "
             f"Put the classes last, and give a single row as [1, {classes.count}]. Source and "
             "target both must come from one classifier."
         )

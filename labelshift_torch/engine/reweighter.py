@@ -286,7 +286,7 @@ class Reweighter:
         if self._is_rejected(estimate):
             _warn(
                 "the target is not a mixture of the validation classes: more than the class mix "
-                f"has changed (see report()). {after_rejection(estimate, self.check)}"
+                f"has changed (see the estimate's report). {after_rejection(estimate, self.check)}"
             )
         self._warn_of(estimate.unestimated, "have no validation rows and keep a weight of 1")
         return estimate

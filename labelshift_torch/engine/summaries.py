@@ -52,7 +52,7 @@ def after_rejection(estimate: Estimate, check: str) -> str:
     if check != "hold":
         return "The weights may be off."
     if estimate.trust < 1 - HELD:
-        return 'The weights are held at 1 or near it; check="warn" would use the estimate.'
+        return "The weights are held at 1 or near it."
     if estimate.trust >= HELD:
         return "The weights allow for that as far as they can, and may be off."
     return f"The weights are held back to {estimate.trust:.0%} of the shift, and may be off."

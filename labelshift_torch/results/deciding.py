@@ -121,7 +121,8 @@ class Deciding(ABC):
             groups: as for `correct`.
 
         Returns:
-            [n] the indices of the classes, or of the columns of `costs`.
+            [n] indices: the classes in the order of `class_names`, and then the further choices in
+            theirs. That holds whatever the order of a data frame's columns.
 
         Raises:
             ValueError: as `correct` does, or `costs` has another shape or is not finite.

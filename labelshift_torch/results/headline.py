@@ -3,10 +3,16 @@
 from .summary import Summary
 
 LEAST_GAIN = 0.005  # in accuracy, that is worth a change to a deployed model
+BLIND = 0.25  # the shares' summed variance at which their intervals span nearly all mixes
 NOTABLE_LOSS = 0.1  # of a class's recall
 
 
 def headline(summary: Summary) -> str:
+    if summary.noise_sources[0] > BLIND and not (summary.num_labelled or summary.below_chance):
+        return (
+            "The scores say too little about the validation labels to measure the mix. Check that "
+            "the labels line up with their rows, or add validation rows."
+        )
     return f"{_what_changed(summary)}. {_what_to_do(summary)}."
 
 
@@ -63,6 +69,8 @@ def _what_to_do(summary: Summary) -> str:
         return f"Keep the predictions as they are: correcting is unlikely to help{level}"
     level = f", from {before.accuracy:.1%} to {after.accuracy:.1%}" if known else ""
     advice = f"Correct the predictions: accuracy should rise by {100 * gain:.1f} points{level}"
+    if not known:
+        return f"{advice}, but confirm that on some labelled target rows"
     lost = before.recall - after.recall
     if lost.max() < NOTABLE_LOSS:
         return advice

@@ -108,7 +108,10 @@ def _explained(summary: Summary) -> str:
     if summary.num_labelled:
         remedy = f"The correction and the intervals rest on {labelled}."
     elif summary.verdict == "input_shift":
-        remedy = "The correction, the safe weights and the intervals allow for it."
+        remedy = (
+            "The correction, the safe weights and the intervals allow for it, as far as the scores "
+            "show it. If the model now takes one class for another, only target labels show that."
+        )
     elif summary.trust < 1:
         remedy = (
             f"Nothing fits well, so the correction and the safe weights keep {summary.trust:.0%} "

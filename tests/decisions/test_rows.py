@@ -97,3 +97,10 @@ def test_rows_past_one_chunk_get_what_they_get_alone():
     problem.target[29_950, 3] = np.nan
     with pytest.raises(ls.BadRowError, match="row 29950"):
         found.decide(problem.target, np.ones(40), sites)
+
+
+@pytest.mark.parametrize("empty", [[], np.array([]), np.zeros((0, 3))])
+def test_no_rows_give_no_answers(empty):
+    found = ls.estimate(*shifted().arrays)
+    assert found.correct(empty).shape == found.prediction_sets(empty).shape == (0, 3)
+    assert found.decide(empty, [1, 1, 1]).shape == (0,)

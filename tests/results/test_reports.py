@@ -62,3 +62,11 @@ def test_the_frame_holds_the_table():
     assert frame.index.tolist() == list("cab")
     assert frame["weight"].tolist() == found.weights.tolist()
     assert frame["target_high"].tolist() == found.interval(0.8)[1].tolist()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_shuffled_labels_are_named_as_the_likely_cause(seed):
+    val, labels, target = shifted().arrays
+    report = ls.estimate(val, np.random.default_rng(seed).permutation(labels), target).report()
+    assert "labels line up with their rows" in " ".join(report.split())
+    assert "line up" not in ls.estimate(val, labels, target).report()
