@@ -5,11 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.numerics import row_softmax
-
-
-def centred(table: Tensor) -> Tensor:
-    return table - table.mean(1, keepdim=True)
+from ..core.numerics import row_centred, row_softmax
 
 
 @dataclass(frozen=True)
@@ -27,7 +23,7 @@ class ChangeFeatures:
 
     def __call__(self, table: Tensor) -> list[Tensor]:
         """Five tables [n, k] from log-likelihoods [n, k], in their precision and layout."""
-        u = centred(table).sub_(self.origin.to(table)).div_(float(self.unit))
+        u = row_centred(table).sub_(self.origin.to(table)).div_(float(self.unit))
         h = row_softmax(u + self.offset.to(table))
         return [u, u * u, h, h * u, h * h]
 

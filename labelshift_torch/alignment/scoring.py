@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ..calibration.map import Calibration
-from ..core.numerics import piece_rows
+from ..core.numerics import piece_rows, row_centred
 from ..core.rows import Rows
 from ..core.samples import at_most
 from ..estimators.base import Evidence
-from .features import centred
 
 MOST_ROWS, MOST_VALUES = 200_000, 2**27  # that one pass reads
 
@@ -66,7 +65,7 @@ class Scorer:
         known, step = self.evidence.known, piece_rows(rows.num_classes, rows.values.device)
         for start in range(0, len(rows), step):
             table = self.calibration.log_likelihood(rows[start : start + step].dense().double())
-            yield centred(table if len(known) == rows.num_classes else table[:, known])
+            yield row_centred(table if len(known) == rows.num_classes else table[:, known])
 
     def table(self, rows: Rows) -> Tensor:
         return torch.cat(list(self.chunks(rows)))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.inputs import IMPOSSIBLE
-from ..core.numerics import as_working_table, exp_in_place, piece_rows, top_two
+from ..core.numerics import as_working_table, exp_in_place, piece_rows, row_centred, top_two
 from ..core.rows import Rows
 from ..solvers.likelihood import Likelihood
 from .map import Calibration, bent
@@ -75,7 +75,7 @@ class Family:
         family = cls(kind, rows.num_classes, rows.top is not None, zero, sharpness)
         if kind != "shrunk" or rows.num_classes > MIXING_CLASSES:
             return family
-        shape = _centred(bent(family.scores(sample, family.table(sample)).double()))
+        shape = row_centred(bent(family.scores(sample, family.table(sample)).double()))
         size = shape.var(0, correction=0).sum().sqrt().clamp(min=1e-6)
         return replace(family, whitening=(shape.mean(0), size))
 
@@ -132,7 +132,7 @@ class Family:
             shared.append(tail.to(scores.dtype).expand_as(scores))
         if self.whitening:
             centre, size = (part.to(scores.dtype) for part in self.whitening)
-            whitened = _centred(shared[1]).sub_(centre).div_(size).mT
+            whitened = row_centred(shared[1]).sub_(centre).div_(size).mT
             features = torch.cat([torch.ones_like(whitened[:1]), whitened])
         return Chunk(rows, shared, features)
 
@@ -159,14 +159,10 @@ class Family:
         if self.whitening:
             centre, size = self.whitening
             weights = own.view(-1, self.num_classes) / size
-            mixing, bias = _centred(weights.mT).mT, bias - centre @ weights
+            mixing, bias = row_centred(weights.mT).mT, bias - centre @ weights
         elif self.kind == "vector":
             scale = scale + own
         bend = parameters[1] if self.kind == "shrunk" else torch.zeros_like(parameters[0])
         parts = {"scale": scale, "bend": bend, "mixing": mixing, "bias": bias}
         fixed = {"floor": self.floor, "zero": self.zero, "sharpness": self.sharpness}
         return Calibration(**{name: part.clone() for name, part in (parts | fixed).items()})
-
-
-def _centred(table: Tensor) -> Tensor:
-    return table - table.mean(1, keepdim=True)

@@ -41,6 +41,11 @@ def exp_in_place(table: Tensor) -> Tensor:
     return table.mul_(1 / math.log(2)).exp2_()
 
 
+def row_centred(table: Tensor) -> Tensor:
+    """Each row of `table` [n, K] less its own mean."""
+    return table - table.mean(1, keepdim=True)
+
+
 def top_two(table: Tensor) -> tuple[Tensor, Tensor]:
     """The two largest of each row of finite `table` [n, K]. On a CPU, `topk` is far slower."""
     best = table.amax(1, keepdim=True)
@@ -51,7 +56,7 @@ def top_two(table: Tensor) -> tuple[Tensor, Tensor]:
 
 def stacked_rows(tables: Sequence[Tensor]) -> Tensor:
     """`cat`, with narrow rows on a CPU laid out column by column."""
-    if tables[0].ndim == 2 and tables[0].shape[1] < NARROW and tables[0].is_cpu:
+    if tables[0].shape[1] < NARROW and tables[0].is_cpu:
         return torch.cat([table.mT for table in tables], 1).mT
     return torch.cat(list(tables))
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core import squares
+from ..core.numerics import row_centred
 from ..core.rows import DENSE_CLASSES, Rows
 from ..diagnostics.output_features import LOWEST, confidence, squashed
 from ..diagnostics.shift_tests import ShiftTest
@@ -111,7 +112,7 @@ def _features(validation: Posteriors, target: Posteriors) -> Tensor:
     parts, axes = [], None
     for chunk in chain(validation, target):
         logs = chunk.posterior.log().clamp(min=LOWEST)
-        centred, classes = logs - logs.mean(1, keepdim=True), logs.shape[1]
+        centred, classes = row_centred(logs), logs.shape[1]
         if axes is None:
             spread = centred - centred.mean(0)
             axes = torch.linalg.svd(spread, full_matrices=False).Vh[: min(COMPONENTS, classes - 1)]

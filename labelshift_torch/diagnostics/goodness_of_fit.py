@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core.counts import class_counts
+from ..core.numerics import row_centred
 from ..core.rows import Rows
 from ..core.samples import halves
 from ..solvers.likelihood import Likelihood
@@ -176,7 +177,7 @@ def _components(rows: Rows) -> Tensor:
     """The logits' first principal components; none where rows keep only their top scores."""
     if rows.classes is not None:
         return rows.values[:, :0]
-    logits = rows.values - rows.values.mean(1, keepdim=True)
+    logits = row_centred(rows.values)
     logits -= logits.mean(0)
     axes = torch.linalg.eigh((logits.mT @ logits).double()).eigenvectors
     return logits @ axes[:, -min(COMPONENTS, rows.num_classes - 1) :].float()

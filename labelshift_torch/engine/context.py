@@ -91,7 +91,7 @@ class InContext:
     def fit(self, evidence: Evidence) -> Fit:
         fit, (ratio, error) = fitted(self.method, evidence), self.response
         variance = error**2 + (CURVATURE * (ratio - 1)) ** 2
-        noise = fit.noise() if callable(fit.noise) else fit.noise
+        noise = fit.computed_noise()
         start = evidence.counts[evidence.known] / evidence.counts.sum()
         shift = (noise.centre - start) / ratio
         of_ratio = shift.outer(shift) if noise.from_validation.ndim == 2 else shift**2

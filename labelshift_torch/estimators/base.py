@@ -176,6 +176,10 @@ class Fit:
     calibration: Calibration | None = None
     posterior: Posterior | None = None
 
+    def computed_noise(self) -> Noise:
+        """`noise`, which is worked out now if it is a function."""
+        return self.noise() if callable(self.noise) else self.noise
+
 
 @runtime_checkable
 class Estimator(Protocol):

@@ -125,8 +125,7 @@ class Auto:
         noise: Noise | Callable[[], Noise] = partial(equations.noise, start, False)
         if evidence.soft is not None and squares.diagonal(measured.covariance).mean() > BLIND:
             # A class may show in scores other than its own, which the calibration then flattens.
-            moments = BBSE().fit(evidence).noise
-            measured = noise = moments() if callable(moments) else moments
+            measured = noise = BBSE().fit(evidence).computed_noise()
         posterior = posterior_mix(measured, evidence)
         converged = calibration.converged and posterior.converged
         return Fit(posterior.rows_mix, converged, noise, posterior=posterior)

@@ -91,7 +91,7 @@ class Findings:
     @cached_property
     @plain_torch()
     def _noise(self) -> Noise:
-        return self._fit.noise() if callable(self._fit.noise) else self._fit.noise
+        return self._fit.computed_noise()
 
     @cached_property
     @plain_torch()
